@@ -23,7 +23,9 @@ class GpuArch:
     shared_bytes: int
     cards: tuple[str, ...] = ()
     sm_count: int = 100  # of the flagship card; only ranks tilings
+    half_rate: int = 512  # float16 multiply-adds of one SM in a cycle; only ranks tilings
     async_copies: bool = True
+    early_launches: bool = False  # whether a kernel may start while the one before it ends
     max_cluster: int = 1
     warp_size: int = WARP
     max_threads: int = 1024
@@ -85,15 +87,25 @@ _AMPERE += mma_sync(8, 4, dace.float64)
 _ADA = _AMPERE + mma_sync(16, 32, *FLOAT8)
 _HOPPER = WGMMA + mma_sync(16, 4, dace.float64) + mma_sync(16, 8, dace.float64) + _AMPERE
 
-SM_80 = _arch(80, _AMPERE, 163, 108, "A100 A30 A800 Ampere")
-SM_90 = _arch(90, _HOPPER, 227, 132, "H100 H200 H800 GH200 Hopper", target="90a", max_cluster=8)
+SM_80 = _arch(80, _AMPERE, 163, 108, "A100 A30 A800 Ampere", half_rate=1024)
+SM_90 = _arch(
+    90,
+    _HOPPER,
+    227,
+    132,
+    "H100 H200 H800 GH200 Hopper",
+    target="90a",
+    half_rate=2048,
+    max_cluster=8,
+    early_launches=True,
+)
 KNOWN_ARCHS = (
     _arch(75, _TURING, 64, 40, "T4 2080 Turing", async_copies=False),
     SM_80,
     _arch(86, _AMPERE, 99, 84, "A40 A10 A6000 3090 3080"),
     _arch(89, _ADA, 99, 142, "L40S L40 L4 4090 4080 Ada"),
     SM_90,
-    _arch(100, _AMPERE, 227, 148, "B200 B100 GB200"),
+    _arch(100, _AMPERE, 227, 148, "B200 B100 GB200", half_rate=1024),
     _arch(120, _ADA, 99, 170, "5090 5080"),
 )
 ArchLike = GpuArch | str | int | float | None

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 
 import dace
 
-from sdfg_mma.arch.fragment_layout import COLUMNS, LANE, REGISTER_BYTES, VALUE, FragmentLayout
+from sdfg_mma.arch.fragment_layout import COLUMNS, LANE, REGISTER_BYTES, ROWS, VALUE, FragmentLayout
 from sdfg_mma.arch.types import BYTES, FLOAT8, HALVES, PTX_NAMES, as_dtype, common_type, is_complex, is_integer
 from sdfg_mma.errors import MmaError
 
 ROLES = ("A", "B", "Y")
+K_AXES = {"A": COLUMNS, "B": ROWS}
 WARP, WARPGROUP = 32, 128
 _BY_NAME: dict[str, "MmaInstruction"] = {}
 

@@ -7,6 +7,7 @@ import sympy
 from dace.symbolic import bitwise_xor
 
 VECTOR_BYTES = 16
+SECTOR_BYTES = 32  # the unit in which global memory is read and written
 WIDEST_SWIZZLE = 128
 PATTERN_LINES = 8
 TILE_ALIGNMENT = PATTERN_LINES * WIDEST_SWIZZLE
@@ -51,6 +52,11 @@ class SwizzledTile:
         permutation = (line % (WIDEST_SWIZZLE // self.atom)) // (WIDEST_SWIZZLE // self.swizzle)
         within_line = self.element_bytes * (place % self.panel_width)
         return self._line_offset(line, place) + bitwise_xor(within_line, self.atom * permutation)
+
+    @property
+    def period(self) -> tuple[int, int]:
+        """The rows and the columns after which the permutation repeats."""
+        return (PATTERN_LINES, self.panel_width) if self.contiguous_axis else (self.panel_width, PATTERN_LINES)
 
     def descriptor_bits(self, k_axis: int) -> int:
         """A wgmma matrix descriptor for this tile, less its address."""

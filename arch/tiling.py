@@ -47,6 +47,8 @@ class MmaTiling:
     cluster: thread blocks that share their loads, in m and n; a number counts along m.
     main_loop: "direct", "vector", "pipelined" or "warp_specialized".
     k_warps: waves that share a K block, in the vector loop.
+    k_parts: the most parts that K is cut into. Each has thread blocks of its own, and a second kernel adds them up.
+    ping_pong: whether two warpgroups take whole tiles in turns, one storing while the other multiplies.
     planes: the bfloat16 terms that A and B are split into. Expansions set this from the operands' types.
     """
 
@@ -58,6 +60,8 @@ class MmaTiling:
     cluster: tuple[int, int]
     main_loop: str
     k_warps: int
+    k_parts: int
+    ping_pong: bool
     planes: tuple[int, int]
 
     def __init__(
@@ -71,6 +75,8 @@ class MmaTiling:
         cluster: tuple[int, int] | int = (1, 1),
         main_loop: str | None = None,
         k_warps: int = 1,
+        k_parts: int = 1,
+        ping_pong: bool = False,
         planes: tuple[int, int] = (1, 1),
     ) -> None:
         if not isinstance(instruction, MmaInstruction):
@@ -82,6 +88,8 @@ class MmaTiling:
         main_loop = str(main_loop).replace("-", "_")
         if main_loop not in MAIN_LOOPS:
             raise MmaError(f"main_loop is {main_loop!r}: use one of {', '.join(MAIN_LOOPS)}.")
+        if not isinstance(ping_pong, bool):
+            raise MmaError(f"ping_pong is {ping_pong!r}: pass True or False.")
         k, element_bytes = instruction.k, instruction.input_type.bytes
         usual_depth, usual_stages = {
             PIPELINED: (max(2 * k, 16, 64 // element_bytes), 3),
@@ -96,6 +104,8 @@ class MmaTiling:
             "cluster": positive_integers("cluster", (cluster, 1) if isinstance(cluster, int) else cluster, 2),
             "main_loop": main_loop,
             "k_warps": k_warps,
+            "k_parts": positive_integer("k_parts", k_parts),
+            "ping_pong": ping_pong,
             "planes": positive_integers("planes", planes, 2),
         }
         for name, value in fields.items():
@@ -104,7 +114,9 @@ class MmaTiling:
     def __str__(self) -> str:
         text = f"{self.main_loop} {self.block_shape[0]}x{self.block_shape[1]}x{self.k_depth}"
         text += f", {self.stages} stages" if self.stages > 1 else ""
-        return text + (f", cluster {self.cluster[0]}x{self.cluster[1]}" if self.cluster_size > 1 else "")
+        text += f", cluster {self.cluster[0]}x{self.cluster[1]}" if self.cluster_size > 1 else ""
+        text += ", ping-pong" if self.ping_pong else ""
+        return text + (f", K in up to {self.k_parts} parts" if self.k_parts > 1 else "")
 
     def to_json(self) -> str:
         return json.dumps(vars(self) | {"instruction": self.instruction.name})
@@ -151,8 +163,13 @@ class MmaTiling:
         return math.prod(self.cluster)
 
     @property
-    def waves(self) -> int:
+    def tile_waves(self) -> int:
+        """Those that work on one tile."""
         return math.prod(self.warps) * self.k_warps
+
+    @property
+    def waves(self) -> int:
+        return self.tile_waves * (2 if self.ping_pong else 1)
 
     @property
     def threads(self) -> int:
@@ -184,7 +201,7 @@ class MmaTiling:
             _round_up(side * planes * tile_bytes, TILE_ALIGNMENT)
             for side, planes in zip(self.block_shape, self.planes, strict=True)
         )
-        barriers = 2 * _round_up(self.stages * _BARRIER_BYTES, VECTOR_BYTES)
+        barriers = 2 * (_round_up(self.stages * _BARRIER_BYTES, VECTOR_BYTES) + self.ping_pong * _BARRIER_BYTES)
         return rings + self.staging_bytes + (barriers if self.main_loop == WARP_SPECIALIZED else 0)
 
     @property
@@ -220,6 +237,9 @@ class MmaTiling:
         if problem := self._shape_problem(gpu) or self._resource_problem(gpu):
             raise MmaError(f"The tiling ({self}) does not fit {gpu}: {problem}.")
 
+    def fits(self, arch: GpuArch) -> bool:
+        return not (self._shape_problem(arch) or self._resource_problem(arch))
+
     def _shape_problem(self, arch: GpuArch) -> str | None:
         instruction, loop = self.instruction, self.main_loop
         if instruction.tensor_cores and instruction not in arch.instructions:
@@ -230,6 +250,10 @@ class MmaTiling:
             return f"the {loop} loop cannot issue {instruction}; streaming records and the vector loop go together"
         if self.k_warps > 1 and loop != VECTOR:
             return f"k_warps is {self.k_warps}, but only the vector loop shares a K block among its waves"
+        if self.k_parts > 1 and loop == DIRECT:
+            return f"k_parts is {self.k_parts}, but the direct loop runs over the whole of K"
+        if self.ping_pong and (loop != WARP_SPECIALIZED or self.warps != (1, 1)):
+            return "ping_pong takes the warp_specialized loop and warps=(1, 1), since a warpgroup has a tile to itself"
         line_bytes = self.k_depth * instruction.input_type.bytes
         if self.is_tuned and line_bytes % VECTOR_BYTES:
             return f"k_depth {self.k_depth} is {line_bytes} bytes, no multiple of the {VECTOR_BYTES}-byte vector width"

@@ -1,6 +1,8 @@
 """Writing a graph of blocks the way one writes a program: statements, loops and branches in sequence."""
 
 import contextlib
+import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -92,10 +94,19 @@ class GraphBuilder:
         self, name: str, kind: type[Block], dtype: dace.typeclass = dace.int32, **arguments: Any
     ) -> dace.symbol:
         """Appends a block with an integer result, and gives that result a symbol."""
-        scalar, _ = self.transient(f"{name}_value", data.Scalar(dtype, storage=dace.StorageType.Register))
-        self.add(kind, name, _result=dace.Memlet(f"{scalar}[0]"), **arguments)
-        self._assignments[self.symbol(name, dtype).name] = scalar
-        return self.symbol(name)
+        return self.compute_all((name,), kind, dtype, **arguments)[0]
+
+    def compute_all(
+        self, names: tuple[str, ...], kind: type[Block], dtype: dace.typeclass = dace.int32, **arguments: Any
+    ) -> list[dace.symbol]:
+        """The same for a block with several results."""
+        desc = functools.partial(data.Scalar, dtype, storage=dace.StorageType.Register)
+        scalars = [self.transient(f"{name}_value", desc())[0] for name in names]
+        results = {connector: dace.Memlet(f"{one}[0]") for connector, one in zip(kind.writes, scalars, strict=True)}
+        self.add(kind, names[0], **results, **arguments)
+        symbols = [self.symbol(name, dtype) for name in names]
+        self._assignments |= {symbol.name: scalar for symbol, scalar in zip(symbols, scalars, strict=True)}
+        return symbols
 
     def aligned(self, role: str, matrix: Matrix, *, whole_vectors: bool = False) -> dace.symbol:
         """Appends a test of whether a matrix can be moved in 16-byte vectors in this call."""
@@ -117,7 +128,8 @@ class GraphBuilder:
         if variable.name not in self.sdfg.symbols:
             self.sdfg.add_symbol(variable.name, variable.dtype)
         # The assignments of one edge happen at once.
-        if self._assignments.keys() & {variable.name, *symbols_of([value])}:
+        is_read = any(re.search(rf"\b{variable.name}\b", pending) for pending in self._assignments.values())
+        if is_read or self._assignments.keys() & {variable.name, *symbols_of([value])}:
             self.state("assign")
         self._assignments[variable.name] = symstr(exact(value))
         return variable
@@ -150,7 +162,7 @@ class GraphBuilder:
     @contextlib.contextmanager
     def branch(self, label: str, condition: Any) -> Iterator[None]:
         """Runs its body if the condition holds; one that provably does leaves no trace."""
-        if condition is sympy.true:
+        if condition is sympy.true or condition is True:
             yield
         else:
             self._append(ConditionalBlock(f"if_{label}"))

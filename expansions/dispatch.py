@@ -1,23 +1,27 @@
-"""A whole product as one nested graph: its checks, the run-time choice of a main loop, and the launches."""
+"""A whole product as one nested graph: its checks, the run-time choice of a variant, and the launches."""
 
 import contextlib
 import dataclasses
 
 import dace
 import sympy
+from dace.symbolic import int_floor
 
-from sdfg_mma.arch.tiling import DIRECT, PIPELINED, VECTOR, WARP_SPECIALIZED
+from sdfg_mma.arch.tiling import DIRECT, PIPELINED, VECTOR, WARP_SPECIALIZED, MmaTiling
 from sdfg_mma.expansions.builder import GraphBuilder
 from sdfg_mma.expansions.direct import compute_tile, launch_direct
 from sdfg_mma.expansions.kernel import KernelBuilder
+from sdfg_mma.expansions.parts import launch_sum_of_parts, part_bytes, with_partial_sums
 from sdfg_mma.expansions.pipelined import launch_pipelined
 from sdfg_mma.expansions.plan import Plan
-from sdfg_mma.expansions.sources import Sources, workspace_bytes
+from sdfg_mma.expansions.sources import Sources, packed_bytes
 from sdfg_mma.expansions.vector import launch_vector
 from sdfg_mma.expansions.warp_specialized import launch_warp_specialized
-from sdfg_mma.nodes import Evaluate, ProductCheck
+from sdfg_mma.nodes import Evaluate, ProductCheck, VariantChoice
 from sdfg_mma.planning.arithmetic import Arithmetic
-from sdfg_mma.planning.tilings import FEW, direct_tiling, vector_tiling
+from sdfg_mma.planning.ranking import direct_tiling
+from sdfg_mma.planning.variants import Variants
+from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.product import open_requirements
 
 _LAUNCHERS = {
@@ -28,45 +32,76 @@ _LAUNCHERS = {
 }
 
 
-def host_graph(plan: Plan, remark: str = "") -> dace.SDFG:
-    """Launches the plan's kernel. A tuned one gives way to a direct one in calls that it cannot serve, or not well."""
-    host = GraphBuilder("mma_product", plan.product)
-    _add_check(host, plan, remark)
+def host_graph(plan: Plan, remark: str = "", variants: Variants | None = None) -> dace.SDFG:
+    """Launches the plan's kernel or a variant's. A direct one stands in where a tuned one cannot serve."""
+    host, variants = GraphBuilder("mma_product", plan.product), variants or Variants((plan.tiling,))
+    _add_check(host, plan, remark, variants)
     plan = _with_signed_sizes(host, plan)
-    product = plan.product
-    with contextlib.ExitStack() as otherwise:
-        for role, few in (("A", product.n), ("B", product.m)):
-            if plan.narrow_too and not few.is_number:
-                with host.branch(f"streams_{role}", few <= FEW):
-                    launch_vector(host, dataclasses.replace(plan, tiling=vector_tiling(product, role)))
-                otherwise.enter_context(host.otherwise("wide"))
-        _launch(host, plan)
+    variant, parts = _choose(host, plan, variants)
+    plan, claimed = with_partial_sums(host, plan, parts) if parts != 1 else (plan, 0)
+    parts_to_add = host.assign(host.symbol("parts_to_add"), parts) if parts != 1 else parts
+
+    numbered = dict(enumerate(variants.tilings))
+    tuned = {number: tiling for number, tiling in numbered.items() if tiling.is_tuned}
+    untuned = {number: tiling for number, tiling in numbered.items() if not tiling.is_tuned}
+    with _launch_one_of(host, plan, variant, untuned, exhaustive=not tuned):
+        if tuned:
+            # The parts that a user's own tiling asks for do not count against the allowance.
+            sources = Sources(host, plan, already_claimed=claimed if variants.rule else 0)
+            _launch_tuned(host, plan, sources, variant, tuned)
+    if parts != 1:
+        with host.branch("in_parts", parts_to_add > 1):
+            launch_sum_of_parts(host, plan)
     return host.finish()
-
-
-def _launch(host: GraphBuilder, plan: Plan) -> None:
-    launch = _LAUNCHERS[plan.tiling.main_loop]
-    if not plan.tiling.is_tuned:
-        launch(host, plan)
-    elif (sources := Sources(host, plan)).usable is sympy.false:
-        launch_direct(host, _fallback(plan))
-    elif sources.usable is sympy.true:
-        launch(host, sources.prepare())
-    else:
-        with host.branch("tuned", sources.usable):
-            launch(host, sources.prepare())
-        with host.otherwise("direct"):
-            launch_direct(host, _fallback(plan))
 
 
 def block_graph(plan: Plan, remark: str = "") -> tuple[dace.SDFG, str]:
     """One thread block computes the whole product. Returns the graph and its symbol for the thread's index."""
     g = KernelBuilder(plan)
-    _add_check(g, plan, remark)
+    _add_check(g, plan, remark, Variants((plan.tiling,), explanation="Inside a kernel only the direct loop serves."))
     g.plan = _with_signed_sizes(g, plan)
     with g.loop("tile", g.let("tiles", g.plan.tiles)) as tile:
         compute_tile(g, tile)
     return g.finish(), g.thread.name
+
+
+def _choose(host: GraphBuilder, plan: Plan, variants: Variants) -> tuple[Extent, Extent]:
+    """The number of this call's variant, and its parts of K."""
+    product, k_parts = plan.product, plan.tiling.k_parts
+    if not variants.rule:
+        parts = sympy.Max(1, sympy.Min(k_parts, plan.k_blocks / plan.k_block_multiple)) if k_parts > 1 else 1
+        return 0, host.evaluate("parts", parts)
+    sizes = {"extents": (product.m, product.n, product.k), "count": product.count, "input_bytes": product.input_bytes}
+    variant, parts = host.compute_all(("variant", "parts"), VariantChoice, rule=variants.rule, **sizes)
+    return variant, parts if any(tiling.k_parts > 1 for tiling in variants.tilings) else 1
+
+
+def _launch_one_of(
+    host: GraphBuilder, plan: Plan, variant: Extent, tilings: dict[int, MmaTiling], *, exhaustive: bool
+) -> contextlib.ExitStack:
+    """Appends a branch for each tiling. What is appended within the returned context runs if none was taken."""
+    otherwise = contextlib.ExitStack()
+    for place, (number, tiling) in enumerate(tilings.items(), 1):
+        is_last = exhaustive and place == len(tilings)
+        with host.branch(f"variant_{number}", is_last or sympy.Eq(variant, number)):
+            _LAUNCHERS[tiling.main_loop](host, plan.with_tiling(tiling))
+        if not is_last:
+            otherwise.enter_context(host.otherwise("other_variants"))
+    return otherwise
+
+
+def _launch_tuned(
+    host: GraphBuilder, plan: Plan, sources: Sources, variant: Extent, tilings: dict[int, MmaTiling]
+) -> None:
+    if sources.usable is not sympy.false:
+        with host.branch("tuned", sources.usable):
+            _launch_one_of(host, sources.prepare(), variant, tilings, exhaustive=True).close()
+    if sources.usable is not sympy.true:
+        with contextlib.nullcontext() if sources.usable is sympy.false else host.otherwise("direct"):
+            precision = Arithmetic.of(plan.product).precision_of(plan.tiling.instruction)
+            launch_direct(host, plan.with_tiling(direct_tiling(plan.arch, plan.product, precision)))
+            if plan.partial_sums is not None:
+                host.assign(host.symbol("parts_to_add"), 1)
 
 
 def _with_signed_sizes(g: GraphBuilder, plan: Plan) -> Plan:
@@ -76,20 +111,20 @@ def _with_signed_sizes(g: GraphBuilder, plan: Plan) -> Plan:
     return dataclasses.replace(plan, product=plan.product.substituted(signed)) if signed else plan
 
 
-def _fallback(plan: Plan) -> Plan:
-    precision = Arithmetic.of(plan.product).precision_of(plan.tiling.instruction)
-    return dataclasses.replace(
-        plan, tiling=direct_tiling(plan.arch, plan.product, precision), ragged=plan.ragged or None
-    )
-
-
-def _add_check(g: GraphBuilder, plan: Plan, remark: str) -> None:
+def _add_check(g: GraphBuilder, plan: Plan, remark: str, variants: Variants) -> None:
     product = plan.product
     sizes = {
         "extents": (product.m, product.n, product.k),
         "count": product.count,
-        "workspace_bytes": workspace_bytes(plan),
+        "workspace_bytes": packed_bytes(plan) + _most_partial_bytes(plan, variants),
     }
-    check = g.add(ProductCheck, "check_sizes", subject=product.label, arch=plan.arch.to_json(), remark=remark, **sizes)
-    check.tiling = plan.tiling
+    texts = {"subject": product.label, "remark": remark, "explanation": variants.explanation}
+    check = g.add(ProductCheck, "check_sizes", arch=plan.arch.to_json(), **texts, **sizes)
+    check.tilings, check.types, check.layout = variants.tilings, product.type_names, product.majors
     check.requirements = open_requirements(product.label, product.requirements + plan.promises)
+
+
+def _most_partial_bytes(plan: Plan, variants: Variants) -> Extent:
+    k_parts = max(tiling.k_parts for tiling in variants.tilings)
+    needed = k_parts * part_bytes(plan) if k_parts > 1 else sympy.S.Zero
+    return needed if needed.is_number or not variants.rule else int_floor(plan.product.input_bytes, 2)

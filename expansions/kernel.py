@@ -35,11 +35,14 @@ class KernelBuilder(GraphBuilder):
     """Builds what one thread runs."""
 
     def __init__(self, plan: Plan, name: str = "") -> None:
-        super().__init__(name or plan.tiling.main_loop, plan.product)
+        super().__init__(name or "{}_{}x{}".format(plan.tiling.main_loop, *plan.tiling.block_shape), plan.product)
         self.plan, self.tiling, self.instruction = plan, plan.tiling, plan.tiling.instruction
+        self._workspace = list(filter(None, [*plan.sources.values(), plan.partial_sums]))
+        for matrix in self._workspace:
+            self.receive(matrix.name, matrix.desc)
         self.thread = self.symbol("thread")
-        for source in plan.sources.values():
-            self.receive(source.name, source.desc)
+        self.part: Extent = 0
+        self._k_range: Pair | None = None
 
     # ---- containers
 
@@ -78,6 +81,8 @@ class KernelBuilder(GraphBuilder):
     def tile_corner(self, tile: Extent) -> Pair:
         """Where a cluster's tile starts. Tiles are numbered down the columns of one band of rows after another."""
         (down, across), (rows, columns) = self.plan.tile_grid, self.tiling.cluster_shape
+        if self.plan.cuts_k:
+            tile = self._take_part(tile, down * across * self.plan.product.count)
         if self.plan.product.batch:
             self.select(self.plan.product.batch, int_floor(tile, down * across))
             tile = self.let("in_matrix", CMod(tile, down * across))
@@ -86,6 +91,29 @@ class KernelBuilder(GraphBuilder):
         band_height = self.let("band_height", sympy.Min(band, down - band_start))
         in_band = self.let("in_band", tile - band_start * across)
         return rows * (band_start + CMod(in_band, band_height)), columns * int_floor(in_band, band_height)
+
+    def _take_part(self, tile: Extent, tiles_per_part: Extent) -> Extent:
+        """The first parts get one more run of `k_block_multiple` K blocks than the last."""
+        plan, unit = self.plan, self.plan.k_block_multiple
+        self.part, runs = self.let("part", int_floor(tile, tiles_per_part)), plan.k_blocks / unit
+        each, more = (
+            self.let("runs_per_part", int_floor(runs, plan.parts)),
+            self.let("runs_left", CMod(runs, plan.parts)),
+        )
+        first, stop = (unit * (each * part + sympy.Min(part, more)) for part in (self.part, self.part + 1))
+        self._k_range = self.let("first_k_block", first), self.let("last_k_block", stop - 1) + 1
+        return self.let("in_part", tile - self.part * tiles_per_part)
+
+    @property
+    def k_range(self) -> Pair:
+        """The K blocks of the tile whose corner was last asked for."""
+        return self._k_range or (0, self.plan.k_blocks)
+
+    @property
+    def k_elements(self) -> Pair:
+        """The same in elements, less any padding."""
+        first, stop = (self.tiling.k_depth * k_block for k_block in self.k_range)
+        return first, sympy.Min(stop, self.plan.product.k) if self._k_range else self.plan.product.k
 
     def select(self, batch: Batch, number: Extent) -> None:
         """Gives the indices of a batch the values of its matrix of this number."""
@@ -108,9 +136,10 @@ class KernelBuilder(GraphBuilder):
         own = {"instruction": self.instruction} if issubclass(kind, WaveBlock) else {}
         return super().add(kind, label, **own, **arguments)
 
-    def k_loop(self) -> Any:
+    def k_loop(self, *, start: Extent | None = None, stop: Extent | None = None) -> Any:
         """Only the direct loop may be unrolled: unrolling made nvcc zero the wgmma accumulators twice."""
-        return self.loop(K_BLOCK, self.plan.k_blocks, unroll=None if self.tiling.main_loop == DIRECT else 1)
+        first, stop = (own if given is None else given for own, given in zip(self.k_range, (start, stop), strict=True))
+        return self.loop(K_BLOCK, stop, start=first, unroll=None if self.tiling.main_loop == DIRECT else 1)
 
     def zeroed(self, name: str) -> Fragments:
         accumulators = Fragments.whole(*self.fragments(name, "Y"))
@@ -147,7 +176,7 @@ class KernelBuilder(GraphBuilder):
     def launch_from(self, host: GraphBuilder, blocks: Extent, threads: int = 0, results: Sequence[Matrix] = ()) -> None:
         """Appends this kernel to the host's graph, with the symbol "block" running over its grid.
 
-        By default it is the product's kernel, with the tiling's threads and cluster.
+        By default it is the product's kernel, with the tiling's threads and cluster. `results` tell what it writes.
         """
         blocks = host.evaluate("blocks", blocks)
         body, product, state = self.finish(), self.plan.product, host.state(f"launch_{self.sdfg.name}")
@@ -166,8 +195,9 @@ class KernelBuilder(GraphBuilder):
             ),
             strict=True,
         )
-        writes = {matrix.name: matrix.memlet for matrix in results or [product.y]}
-        reads = self._inputs({matrix.name: matrix.memlet for matrix in (*product.inputs, *self.plan.sources.values())})
+        reads = self._inputs({matrix.name: matrix.memlet for matrix in (*product.inputs, *self._workspace)})
+        written = {access.data for inner in body.states() for access in inner.data_nodes() if inner.in_degree(access)}
+        writes = {one.name: one.memlet for one in (product.y, *self._workspace, *results) if one.name in written}
         self._drop_unused_symbols()
         node = state.add_nested_sdfg(body, dict.fromkeys(reads), dict.fromkeys(writes), debuginfo=self.debuginfo)
         node.no_inline = True

@@ -1,14 +1,14 @@
 """A product and a tiling together: how many tiles and K blocks there are, and which windows need a clip."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import sympy
 from dace.symbolic import CMod, int_ceil
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.tiling import MmaTiling
-from sdfg_mma.product.extents import provably_multiple
+from sdfg_mma.product.extents import Extent, exact, provably_multiple
 from sdfg_mma.product.matrix import Clips, Matrix, Pair
 from sdfg_mma.product.product import Product, Requirement
 
@@ -17,8 +17,8 @@ from sdfg_mma.product.product import Product, Requirement
 class Plan:
     """`ragged` and `k_block_multiple` are those of `expand_mma_standalone`.
 
-    With `narrow_too`, a call whose result has only a few rows or columns takes the vector loop instead.
     `sources` are what a tuned loop reads in place of A and B: aligned, and with any planes as a first batch index.
+    `partial_sums` has room for the sums of each of the `parts` of K, which are its first batch index.
     """
 
     product: Product
@@ -26,8 +26,22 @@ class Plan:
     arch: GpuArch
     ragged: bool | None = None
     k_block_multiple: int = 1
-    narrow_too: bool = False
     sources: dict[str, Matrix] = field(default_factory=dict)
+    parts: Extent = 1
+    partial_sums: Matrix | None = None
+
+    def with_tiling(self, tiling: MmaTiling) -> "Plan":
+        """A promise of whole tiles holds only for the tiling that it was made for."""
+        return self if tiling == self.tiling else replace(self, tiling=tiling, ragged=self.ragged or None)
+
+    @property
+    def cuts_k(self) -> bool:
+        """Whether this tiling's kernel may be given only a part of K."""
+        return self.tiling.k_parts > 1 and self.partial_sums is not None
+
+    @property
+    def always_cuts_k(self) -> bool:
+        return self.cuts_k and exact(self.parts).is_number
 
     @property
     def k_blocks(self) -> sympy.Expr:
@@ -41,8 +55,8 @@ class Plan:
 
     @property
     def tiles(self) -> sympy.Expr:
-        """Over the whole batch."""
-        return sympy.Mul(*self.tile_grid, self.product.count)
+        """Over the whole batch, and all parts of K."""
+        return sympy.Mul(*self.tile_grid, self.product.count, self.parts if self.cuts_k else 1)
 
     @property
     def promises(self) -> list[Requirement]:
@@ -70,13 +84,11 @@ class Plan:
 
     def window(self, role: str, corner: Pair, shape: Pair) -> Matrix:
         """A window of A or B."""
-        return self.product.operand(role).window(corner, shape, self._clips_of(role, past_k=False))
+        return self.product.operand(role).window(corner, shape, self.clips_of(role))
 
-    def source_window(self, role: str, plane: int, corner: Pair, shape: Pair, *, past_k: bool = False) -> Matrix:
+    def source(self, role: str, plane: int) -> Matrix:
         source = self.sources[role]
-        if self.planes(role) > 1:
-            source = source.at({source.batch[0][0].name: plane})
-        return source.window(corner, shape, self._clips_of(role, past_k))
+        return source.at({source.batch[0][0].name: plane}) if self.planes(role) > 1 else source
 
     def planes(self, role: str) -> int:
         return self.tiling.planes["AB".index(role)]
@@ -85,9 +97,8 @@ class Plan:
         """A window of the result, or of a matrix of its shape."""
         return matrix.window(corner, shape, (self.clips["M"], self.clips["N"]))
 
-    def _clips_of(self, role: str, past_k: bool) -> Clips:
-        k = self.clips["K"] or past_k
-        return (self.clips["M"], k) if role == "A" else (k, self.clips["N"])
+    def clips_of(self, role: str) -> Clips:
+        return (self.clips["M"], self.clips["K"]) if role == "A" else (self.clips["K"], self.clips["N"])
 
     @property
     def _extents(self) -> tuple[sympy.Expr, ...]:

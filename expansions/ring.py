@@ -2,12 +2,14 @@
 
 import math
 
-from dace.symbolic import CMod
+import dace
+import sympy
+from dace.symbolic import CMod, IfExpr
 
+from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES, swizzle_for
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.plan import Plan
-from sdfg_mma.planning.alignment import K_AXES
 from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.matrix import Matrix, Pair
 
@@ -44,7 +46,7 @@ def _atom(plan: Plan, role: str) -> int:
 
 
 class Ring:
-    """The K block that a thread block loads as its n-th lies in stage n modulo the number of stages."""
+    """K blocks take the stages in turn. Each thread counts which one it is at, and which it was at before."""
 
     def __init__(self, g: KernelBuilder) -> None:
         self.g, self.tiling = g, g.tiling
@@ -59,17 +61,24 @@ class Ring:
             )
             for role, shape in (("A", (rows, depth)), ("B", (depth, columns)))
         }
+        self.stage = g.assign(g.symbol("stage", dace.uint32), 0)
+        self.previous = g.assign(g.symbol("previous_stage", dace.uint32), g.tiling.stages - 1)
 
-    def stage(self, count: Extent) -> Extent:
-        return CMod(count, self.tiling.stages)
+    def advance(self) -> None:
+        stages, following = self.tiling.stages, self.stage + 1
+        self.g.assign(self.previous, self.stage)
+        wrapped = (
+            CMod(following, stages) if stages.bit_count() == 1 else IfExpr(sympy.Eq(following, stages), 0, following)
+        )
+        self.g.assign(self.stage, wrapped)
 
-    def tile(self, role: str, count: Extent, plane: int) -> Matrix:
-        return Matrix.whole(*self._tiles[role], self.stage(count) * self.g.plan.planes(role) + plane)
+    def tile(self, role: str, stage: Extent, plane: int) -> Matrix:
+        return Matrix.whole(*self._tiles[role], stage * self.g.plan.planes(role) + plane)
 
-    def planes(self, role: str, count: Extent, k_step: Extent, wave_corner: Pair) -> list[Matrix]:
-        """What a wave multiplies in one step of a K block."""
+    def planes(self, role: str, k_step: Extent, wave_corner: Pair) -> list[Matrix]:
+        """What a wave multiplies in one step of the current K block."""
         (rows, columns), k = self.tiling.wave_shape, self.tiling.instruction.k
         corner, shape = (
             ((wave_corner[0], k * k_step), (rows, k)) if role == "A" else ((k * k_step, wave_corner[1]), (k, columns))
         )
-        return [self.tile(role, count, plane).window(corner, shape) for plane in range(self.g.plan.planes(role))]
+        return [self.tile(role, self.stage, plane).window(corner, shape) for plane in range(self.g.plan.planes(role))]

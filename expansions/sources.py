@@ -8,13 +8,14 @@ import sympy
 from dace import data
 from dace.symbolic import CMod, int_ceil, int_floor
 
+from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES, WIDEST_SWIZZLE
 from sdfg_mma.expansions.builder import GraphBuilder
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.plan import Plan
-from sdfg_mma.nodes import TilePack, Workspace
+from sdfg_mma.nodes import TilePack, WorkspaceOrMatrix
 from sdfg_mma.nodes.packing import tile_shape
-from sdfg_mma.planning.alignment import K_AXES, Aligned, readable_in_place
+from sdfg_mma.planning.alignment import Aligned, readable_in_place
 from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.matrix import Matrix
 
@@ -61,7 +62,7 @@ class _Packing:
         return self.plan.planes(self.role) * self.operand.count * self.matrix_size * self.dtype.bytes
 
 
-def workspace_bytes(plan: Plan) -> sympy.Expr:
+def packed_bytes(plan: Plan) -> sympy.Expr:
     """For a call that packs whatever it may have to."""
     packings = [_Packing(plan, role) for role in "AB"] if plan.tiling.is_tuned else []
     needed = sympy.Add(*(packing.bytes for packing in packings if packing.in_place != Aligned.ALWAYS))
@@ -69,14 +70,13 @@ def workspace_bytes(plan: Plan) -> sympy.Expr:
 
 
 def _allowance(plan: Plan) -> sympy.Expr:
-    operands = (plan.product.operand(role) for role in "ABY")
-    return WORKSPACE_FACTOR * sum(one.count * one.shape[0] * one.shape[1] * one.dtype.bytes for one in operands)
+    return WORKSPACE_FACTOR * (plan.product.input_bytes + plan.product.y.bytes)
 
 
 class Sources:
     """Appends the tests that decide, for each call, whether the tuned loop runs and what is packed for it."""
 
-    def __init__(self, host: GraphBuilder, plan: Plan) -> None:
+    def __init__(self, host: GraphBuilder, plan: Plan, already_claimed: Extent = 0) -> None:
         self._host, self._plan, product = host, plan, plan.product
         self._packs: dict[_Packing, sympy.Expr] = {}  # 1 or 0
         conditions = []
@@ -88,7 +88,7 @@ class Sources:
                 self._packs[packing] = sympy.sympify(1 - aligned)
         if self._packs:
             needed = sum(packs * packing.bytes for packing, packs in self._packs.items())
-            spare = self._wide("spare_bytes", _allowance(plan) - needed)
+            spare = self._wide("spare_bytes", _allowance(plan) - needed - already_claimed)
             work = self._wide("work", product.count * product.m * product.n * product.k)
             pays = sympy.And(spare >= 0, work >= _LEAST_WORK, product.k >= _LEAST_K)
             conditions.append(sympy.Or(sympy.Eq(sum(self._packs.values()), 0), pays))
@@ -139,7 +139,7 @@ class Sources:
         source = Matrix.whole(*container, *(index for index, _, _ in outer))
         target = dace.Memlet.from_array(*container)
         host.add(
-            Workspace,
+            WorkspaceOrMatrix,
             f"place_{packing.role}",
             operand=packing.role,
             bytes=packs * packing.bytes,

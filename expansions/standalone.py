@@ -13,7 +13,8 @@ from sdfg_mma.arch.types import as_dtype
 from sdfg_mma.errors import MmaError
 from sdfg_mma.expansions.dispatch import host_graph
 from sdfg_mma.expansions.plan import Plan
-from sdfg_mma.planning.tilings import Wishes, best_tiling, direct_tiling, fitted_tiling, remark_on
+from sdfg_mma.planning.ranking import Ranking, direct_tiling, rank
+from sdfg_mma.planning.tilings import Wishes, fitted_tiling, remark_on
 from sdfg_mma.product.extents import symbols_of
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Matrix
@@ -93,6 +94,20 @@ def choose_tiling(
     precision: str = "full",
 ) -> MmaTiling:
     """The fast tiling for these operands, to pass to `expand_mma_standalone`."""
+    return rank_tilings(arch, layout_a, layout_b, layout_y, input_type, output_type, precision=precision).tilings[0]
+
+
+def rank_tilings(
+    arch: ArchLike,
+    layout_a: TensorLayout,
+    layout_b: TensorLayout,
+    layout_y: TensorLayout,
+    input_type: Any,
+    output_type: Any,
+    *,
+    precision: str = "full",
+) -> Ranking:
+    """The cost model's candidates for these operands, the fastest first. Prints as a table that explains the order."""
     _check_layouts(layout_a, layout_b, layout_y)
     sdfg, layouts, types = (
         dace.SDFG("operands"),
@@ -100,7 +115,7 @@ def choose_tiling(
         (*_input_types(input_type), as_dtype(output_type)),
     )
     a, b, y = (_add_operand(sdfg, *parts) for parts in zip(("_a", "_b", "_y"), layouts, types, strict=True))
-    return best_tiling(get_arch(arch), Product("Y = A @ B", a, b, y), Wishes(precision=precision))
+    return rank(get_arch(arch), Product("Y = A @ B", a, b, y), Wishes(precision=precision))
 
 
 def _input_types(spelling: Any) -> tuple[dace.typeclass, dace.typeclass]:

@@ -1,13 +1,18 @@
-"""Keeping sums as accurate as their type: tensor cores truncate as they add, and splitting has a range."""
+"""Adding up in a fixed order, and as accurately as the type: tensor cores truncate, and splitting has a range."""
+
+import contextlib
+from collections.abc import Iterator
 
 import dace
 import sympy
+from dace.symbolic import bitwise_and
 
 from sdfg_mma.arch.instructions import scalar
 from sdfg_mma.expansions.kernel import KernelBuilder
-from sdfg_mma.nodes import FragmentDoubt
+from sdfg_mma.nodes import FragmentDoubt, FragmentLaneSum, FragmentStore
 from sdfg_mma.nodes.fragments import Fragments
-from sdfg_mma.product.matrix import Pair
+from sdfg_mma.product.extents import Extent
+from sdfg_mma.product.matrix import Matrix, Pair
 
 
 def multiply(g: KernelBuilder, sums: Fragments, a: list[Fragments], b: list[Fragments]) -> None:
@@ -15,7 +20,7 @@ def multiply(g: KernelBuilder, sums: Fragments, a: list[Fragments], b: list[Frag
     if not g.tiling.promotes:
         return g.mma(sums, a[0], b[0])
     *small, leading = g.tiling.terms
-    partial = Fragments.whole(*g.fragments("partial_sums", "Y"))
+    partial = Fragments.whole(*g.fragments("run_sums", "Y"))
     for terms in filter(None, (small, [leading])):
         g.zero(partial)
         for left, right in terms:
@@ -32,7 +37,29 @@ def redo_doubtful(g: KernelBuilder, sums: Fragments, corner: Pair) -> None:
         a = Fragments.whole(*g.fragments("a_values", "A", grid=(sums.grid[0], 1)))
         b = Fragments.whole(*g.fragments("b_values", "B", grid=(1, sums.grid[1])))
         g.zero(sums)
-        with g.loop("depth", g.plan.product.k, unroll=1) as k:
+        with g.loop("depth", g.k_elements[1], start=g.k_elements[0], unroll=1) as k:
             g.load("A", a, g.plan.window("A", (corner[0], k), (rows, 1)))
             g.load("B", b, g.plan.window("B", (k, corner[1]), (1, columns)))
             g.mma(sums, a, b, k_block=None)
+
+
+@contextlib.contextmanager
+def summed_over_block(g: KernelBuilder, sums: Fragments, wave: Extent) -> Iterator[None]:
+    """First over the lanes of each wave, then over the waves in their order. The body runs where the totals are."""
+    first_holder, waves, (rows, columns) = sympy.true, g.tiling.k_warps, g.tiling.wave_shape
+    if copy_bits := g.instruction.y.copy_bits:
+        g.add(FragmentLaneSum, "sum_lanes", operand="Y", _fragments=sums, _result=sums)
+        first_holder = sympy.Eq(bitwise_and(g.thread, sum(copy_bits)), 0)
+    if waves > 1:
+        strides = (rows * columns, *((1, rows) if g.instruction.m > 1 else (columns, 1)))  # lanes in distinct banks
+        shared = g.shared("wave_sums", g.instruction.accumulator_type, (waves, rows, columns), strides=strides)
+        with g.branch("first_holder", first_holder):
+            g.add(FragmentStore, "share_Y", operand="Y", _fragments=sums, _matrix=Matrix.whole(*shared, wave))
+        g.synchronize("block")
+    with g.branch("first_wave", sympy.And(first_holder, sympy.Eq(wave, 0))):
+        if waves > 1:
+            addend = Fragments.whole(*g.fragments("other_sums", "Y"))
+            with g.loop("other_wave", waves, start=1) as other:
+                g.load("Y", addend, Matrix.whole(*shared, other))
+                g.add_into(sums, addend)
+        yield

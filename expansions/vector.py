@@ -3,17 +3,17 @@
 import math
 
 import sympy
-from dace.symbolic import bitwise_and
 
 from sdfg_mma.expansions.builder import GraphBuilder
 from sdfg_mma.expansions.epilogue import store_directly
 from sdfg_mma.expansions.kernel import KernelBuilder
+from sdfg_mma.expansions.parts import store_part_or
 from sdfg_mma.expansions.plan import Plan
-from sdfg_mma.nodes import FragmentLaneSum, FragmentStore
+from sdfg_mma.expansions.sums import summed_over_block
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.planning.alignment import Aligned, alignment
 from sdfg_mma.product.extents import Extent
-from sdfg_mma.product.matrix import Matrix, Pair
+from sdfg_mma.product.matrix import Pair
 
 
 def launch_vector(host: GraphBuilder, plan: Plan) -> None:
@@ -32,7 +32,8 @@ def launch_vector(host: GraphBuilder, plan: Plan) -> None:
             _multiply_span(g, sums, (row, column), depth, in_vectors)
         with g.otherwise("edge"), g.branch("within_k", depth < product.k):
             _multiply_span(g, sums, (row, column), depth, [])
-    _sum_and_store(g, sums, (row, column), wave)
+    with summed_over_block(g, sums, wave):
+        store_part_or(g, sums, (row, column), lambda: store_directly(g, sums, (row, column)))
     g.launch_from(host, blocks=plan.tiles)
 
 
@@ -56,21 +57,3 @@ def _multiply_span(g: KernelBuilder, sums: Fragments, corner: Pair, start: Exten
             window = g.plan.product.operand(role).window(at, shape) if whole else g.plan.window(role, at, shape)
             g.load(role, fragments[role], window, in_vectors=whole)
         g.mma(sums, fragments["A"], fragments["B"])
-
-
-def _sum_and_store(g: KernelBuilder, sums: Fragments, corner: Pair, wave: Extent) -> None:
-    """First over the lanes of each wave, then over the waves in their order."""
-    g.add(FragmentLaneSum, "sum_lanes", operand="Y", _fragments=sums, _result=sums)
-    first_holder, waves = sympy.Eq(bitwise_and(g.thread, sum(g.instruction.y.copy_bits)), 0), g.tiling.k_warps
-    if waves > 1:
-        shared = g.shared("wave_sums", g.instruction.accumulator_type, (waves, *g.tiling.wave_shape))
-        with g.branch("first_holder", first_holder):
-            g.add(FragmentStore, "share_Y", operand="Y", _fragments=sums, _matrix=Matrix.whole(*shared, wave))
-        g.synchronize("block")
-    with g.branch("first_wave", sympy.And(first_holder, sympy.Eq(wave, 0))):
-        if waves > 1:
-            addend = Fragments.whole(*g.fragments("other_sums", "Y"))
-            with g.loop("other_wave", waves, start=1) as other:
-                g.load("Y", addend, Matrix.whole(*shared, other))
-                g.add_into(sums, addend)
-        store_directly(g, sums, corner)

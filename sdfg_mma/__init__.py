@@ -11,11 +11,12 @@ from sdfg_mma.expansions.blocks import (
     create_fragment_store,
 )
 from sdfg_mma.expansions.k_loops import k_loops
-from sdfg_mma.expansions.standalone import choose_tiling, expand_mma_standalone
+from sdfg_mma.expansions.standalone import choose_tiling, expand_mma_standalone, rank_tilings
 from sdfg_mma.passes.expander import GpuMmaExpander
 from sdfg_mma.passes.optimize import MmaPass, optimize
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.runtime.program import compile
+from sdfg_mma.runtime.tuning import tune
 
 __all__ = [
     "Emulator",
@@ -37,4 +38,6 @@ __all__ = [
     "get_arch",
     "k_loops",
     "optimize",
+    "rank_tilings",
+    "tune",
 ]

@@ -173,6 +173,36 @@ CONFIGURATIONS |= {
     ),
 }
 
+_PING_PONG = {"ping_pong": True}
+CONFIGURATIONS |= {
+    "ping_pong": Configuration(
+        "sm_90",
+        "RRR",
+        "bfloat16",
+        "bfloat16",
+        (64, 128, 16),
+        _PING_PONG | {"wave_tile": (2, 1), "cluster": 2, "stages": 6},
+    ),
+    "ping_pong_in_parts": Configuration(
+        "sm_90", "CCC", "float16", "float32", (64, 64, 16), _PING_PONG | {"stages": 3, "k_parts": 3}, _ADD
+    ),
+    "float32_in_parts": Configuration(
+        "sm_90",
+        "RCR",
+        "float32",
+        "float32",
+        _WGMMA + "m64n64k16.f32.bf16.bf16",
+        _PING_PONG | _SPLIT | {"k_parts": 2},
+        packs=True,
+    ),
+    "pipelined_in_parts": Configuration(
+        "sm_80", "RRR", "float16", "float16", _K16, _FOUR_WARPS | {"k_parts": 11}, _ADD | {"k_block_multiple": 2}
+    ),
+    "vector_in_parts": Configuration(
+        "sm_90", "RCR", "int8", "int32", "streaming.A.k.32x4.int32", {"k_warps": 2, "k_depth": 256, "k_parts": 5}
+    ),
+}
+
 
 class Operands:
     """Flat buffers with NaN all around the inputs and guards all around the output.
@@ -216,7 +246,7 @@ def widened(array):
 
 def draw_sizes(tiling, rng, tiles=2):
     """Sizes of up to some tiles each way, often right at or beside a tile's edge, and a K that wraps the ring."""
-    units = (*tiling.cluster_shape, tiling.k_depth * (tiling.stages + 1) // tiles)
+    units = (*tiling.cluster_shape, tiling.k_depth * (tiling.stages + 1) * min(tiling.k_parts, 4) // tiles)
     near_edge = [
         max(1, unit * int(rng.integers(1, tiles + 1)) + int(rng.choice([-8, -1, 0, 0, 1, 8]))) for unit in units
     ]

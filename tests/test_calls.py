@@ -98,7 +98,7 @@ def test_workspace_is_reported_and_grows_on_demand():
         assert (c == size).all() and our_kernels(run) == ["pack", "warp_specialized"]
         allocated.append(run.counters.allocated_bytes)
         reported = dace.symbolic.evaluate(run.report[0].workspace_bytes, dict.fromkeys("MNK", size))
-        assert allocated[-1] in (0, reported) and reported <= 3 * (2 * a.nbytes + c.nbytes)
+        assert allocated[-1] <= reported <= 3 * (2 * a.nbytes + c.nbytes)
     assert 0 == allocated[2] < allocated[0] < allocated[1]
 
 

@@ -25,8 +25,13 @@ def compiled(name):
 def mma_count(tiling, sizes, k_blocks):
     """Warp-level executions: every tile of the grid, its overhang included, runs the whole K loop."""
     tiles = math.prod(-(-size // side) for size, side in zip(sizes, tiling.cluster_shape, strict=False))
-    warps = tiling.cluster_size * tiling.waves * tiling.instruction.threads // 32
+    warps = tiling.cluster_size * tiling.tile_waves * tiling.instruction.threads // 32
     return tiles * warps * math.prod(tiling.wave_tile) * len(tiling.terms) * tiling.k_steps * k_blocks
+
+
+def kernels_for(configuration, sizes):
+    tiling, multiple = configuration.tiling, configuration.options.get("k_block_multiple", 1)
+    return [tiling.main_loop] + ["sum_parts"] * (tiling.k_parts > 1 and sizes[2] > multiple * tiling.k_depth)
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
@@ -38,7 +43,7 @@ def test_random_sizes_pitches_and_offsets(name):
         operands = Operands(configuration, sizes, rng, skews=(0, 0, trial % 2))
         run(**operands.arguments)
         operands.check()
-        assert our_kernels(run) == ["pack"] * configuration.packs + [loop_that_ran(run)]
+        assert our_kernels(run) == ["pack"] * configuration.packs + kernels_for(configuration, sizes)
         assert loop_that_ran(run) == tiling.main_loop
         k_blocks = multiple * math.ceil(sizes[2] / (multiple * tiling.k_depth))
         expected = mma_count(tiling, sizes, k_blocks) if tiling.instruction.tensor_cores else 0
@@ -49,17 +54,18 @@ def test_random_sizes_pitches_and_offsets(name):
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_unaligned_inputs_are_packed_if_that_pays_and_read_directly_if_not(name):
     rng, run, tiling = np.random.default_rng(1), compiled(name), CONFIGURATIONS[name].tiling
-    for sizes, skews, kernels in (
-        ((67, 75, 37), (1, 0, 0), ["direct"]),
-        ((35, 21, 70), (0, 3, 5), ["direct"]),
-        ((133, 131, 129), (0, 1, 0), ["pack", tiling.main_loop]),
-        ((131, 135, 130), (3, 1, 1), ["pack", tiling.main_loop]),
+    for sizes, skews, pays in (
+        ((67, 75, 37), (1, 0, 0), False),
+        ((35, 21, 70), (0, 3, 5), False),
+        ((133, 131, 129), (0, 1, 0), True),
+        ((131, 135, 130), (3, 1, 1), True),
     ):
-        if tiling.is_tuned or "pack" not in kernels:
-            operands = Operands(CONFIGURATIONS[name], sizes, rng, skews)
+        if tiling.is_tuned or not pays:
+            operands, own = Operands(CONFIGURATIONS[name], sizes, rng, skews), kernels_for(CONFIGURATIONS[name], sizes)
             run(**operands.arguments)
             operands.check()
-            assert our_kernels(run) == (kernels if tiling.is_tuned else [tiling.main_loop]) and loop_that_ran(run)
+            assert our_kernels(run) == (["pack", *own] if pays else ["direct"] if tiling.is_tuned else own)
+            assert loop_that_ran(run)
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
@@ -141,11 +147,12 @@ def test_shortening_the_k_loop_of_a_saved_graph_gives_the_partial_product(name, 
     k_loop = sdfg_mma.k_loops(sdfg)[0]
     assert (k_loop.reduction, k_loop.schedule) == (dace.ReductionType.Sum, dace.ScheduleType.Sequential)
     assert (k_loop.producer is not None) == (name == "specialized")
-    for loop in filter(None, (k_loop.loop, k_loop.producer)):
+    assert (k_loop.steady is not None) == (name == "pipelined")
+    for loop in filter(None, (k_loop.loop, k_loop.producer, k_loop.steady)):
         loop.loop_condition = dace.properties.CodeBlock(f"{loop.loop_variable} < 2")
 
     depth, run = configuration.tiling.k_depth, sdfg_mma.compile(sdfg, device="emulator")
-    operands = Operands(configuration, (72, 40, 5 * depth), np.random.default_rng(8))
+    operands = Operands(configuration, (136, 136, 7 * depth), np.random.default_rng(8))
     run(**operands.arguments)
     operands.check(k=2 * depth)
     assert loop_that_ran(run) == configuration.tiling.main_loop
@@ -180,7 +187,8 @@ def test_the_sass_holds_the_tuned_instructions(name, wanted):
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_no_spills_no_stack_and_no_serialized_wgmma(name):
-    assert len(compiled(name).kernels) == (3 if CONFIGURATIONS[name].tiling.is_tuned else 1)
+    tiling = CONFIGURATIONS[name].tiling
+    assert len(compiled(name).kernels) == (3 if tiling.is_tuned else 1) + (tiling.k_parts > 1)
     for kernel in compiled(name).kernels:
         assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0)
         assert "C75" not in kernel.compiler_messages

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.gpu_check.__main__ import PARTS
 from sdfg_mma import MmaError, toolchain
 
 TESTS = Path(__file__).parent
@@ -90,11 +91,11 @@ def test_a_missing_tool_names_what_to_install(tool, remedy, tmp_path, monkeypatc
 
 
 def test_the_gpu_check_rehearses_on_the_emulator(tmp_path):
-    only = ["--only", "specialized", "pipelined", "mm", "bf16_RR", "all"]
+    only = ["--only", "specialized", "pipelined", "mm", "bf16_RR", "512x512x512", "all", "--parts", *PARTS]
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path, "--timeout", "900", *only]
     subprocess.run(command, cwd=TESTS.parent, check=True)
     results = [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
-    assert {result["part"] for result in results} == {"build", "correctness", "sanitizer", "recording", "timing"}
+    assert {result["part"] for result in results} == {"build", *PARTS}
     assert all(result["passed"] and result["card"] == "emulator" and result["commit"] for result in results)
     assert not any(key.endswith("_us") for result in results for key in result)
 

@@ -13,7 +13,19 @@ import sdfg_mma
 from sdfg_mma.codegen import internals
 
 PACKAGE = Path(sdfg_mma.__file__).parent
-LAYERS = ["errors", "toolchain", "arch", "product", "codegen", "nodes", "planning", "expansions", "passes", "runtime"]
+LAYERS = [
+    "errors",
+    "tables",
+    "toolchain",
+    "arch",
+    "product",
+    "codegen",
+    "nodes",
+    "planning",
+    "expansions",
+    "passes",
+    "runtime",
+]
 
 
 def imported_parts(file):

@@ -1,4 +1,4 @@
-"""Correctness on hardware, compute-sanitizer, recordings for the emulator, then timings beside cuBLAS."""
+"""Correctness on hardware, compute-sanitizer, recordings for the emulator, timings, and a sweep of tilings."""
 
 import argparse
 import importlib.util
@@ -12,18 +12,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_check import ROOT, cases, recording, timing
-from benchmarks.gpu_check.worker import MARK, RECORDED
+from benchmarks.gpu_check import ROOT, cases, page, recording, sweep
+from benchmarks.gpu_check.targets import VARIANTS
+from benchmarks.gpu_check.worker import MARK, RECORDED, SWEPT
 from sdfg_mma import MmaError, toolchain
 from sdfg_mma.arch.gpus import present_compute_capability
 
-PARTS = ("correctness", "sanitizer", "recording", "timing")
+PARTS = ("correctness", "sanitizer", "recording", "timing", "sweep")
+_TIMED = ("timing", "sweep")  # these need the card to themselves
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 _SANITIZED = (
     "direct",
     "pipelined",
     "specialized",
     "specialized_cluster_2x2",
+    "ping_pong_in_parts",
     "float32",
     "vector_along_k",
     "tiles_through_temporary",
@@ -38,23 +41,34 @@ class Check:
         self.arguments, self.failures = arguments, 0
         self.device = "emulator" if arguments.rehearse else "gpu"
         self._context = {"card": "emulator" if arguments.rehearse else _card(), "commit": arguments.commit or _commit()}
-        self._lock = threading.Lock()
+        self._lock, self._timings = threading.Lock(), list[page.Result]()
         arguments.out.mkdir(parents=True, exist_ok=True)
 
     def run(self) -> None:
         jobs = {part: self._names(part) for part in PARTS if part in self.arguments.parts}
-        builds = {name: None for part, names in jobs.items() if part != "recording" for name in names}
+        builds = {name: None for part, names in jobs.items() if part not in ("recording", "sweep") for name in names}
         if jobs.get("recording"):
             builds |= {f"{RECORDED}{name}": None for name in recording.recorded_names(self.device)}
+        if jobs.get("sweep"):
+            builds |= {f"{SWEPT}{number}": None for number in range(len(sweep.tilings(self.device)))}
         self._in_parallel([("build", name, None) for name in builds])
         for part, names in jobs.items():
             tools = _SANITIZERS if part == "sanitizer" and self.device == "gpu" else (None,)
-            # Timings need the card to themselves.
-            self._in_parallel([(part, name, tool) for name in names for tool in tools], 1 if part == "timing" else None)
+            self._in_parallel([(part, name, tool) for name in names for tool in tools], 1 if part in _TIMED else None)
+            if part == "timing" and self._timings:
+                self._write_page()
+
+    def _write_page(self) -> None:
+        """Only a whole run without failures replaces the manual's figures."""
+        manual = ROOT / "docs" / "performance.md"
+        page.write_page(self._timings, manual, self.arguments.out)
+        if not self.failures and not self.arguments.only:
+            page.write_page(self._timings, manual, manual.parent)
 
     def _names(self, part: str) -> list[str]:
-        everything = cases.KERNELS + cases.PROGRAMS + ([cases.DEVICE_ARRAYS] if self.device == "gpu" else [])
-        parts = {"correctness": everything, "sanitizer": _SANITIZED, "recording": ["all"], "timing": timing.VARIANTS}
+        everything = cases.KERNELS + cases.PROGRAMS + ([*cases.ONLY_ON_A_GPU] if self.device == "gpu" else [])
+        parts = {"correctness": everything, "sanitizer": _SANITIZED, "recording": ["all"], "timing": VARIANTS}
+        parts["sweep"] = sweep.NAMES
         names = [name for name in parts[part] if self.device != "gpu" or cases.runs_on_present_gpu(name)]
         if self.device == "gpu" and "fp8_RC" in names and importlib.util.find_spec("torch") is None:
             print("fp8_RC is not timed: cuBLAS's fp8 product is reached through torch, which is not installed")
@@ -110,6 +124,8 @@ class Check:
         with self._lock, (self.arguments.out / "results.jsonl").open("a") as file:
             self.failures += not result["passed"]
             file.write(json.dumps(self._context | result) + "\n")
+            if "speed_over_cublas" in result:
+                self._timings.append(self._context | result)
             if result["part"] != "build" or not result["passed"]:
                 details = " ".join(
                     f"{key}={value}" for key, value in result.items() if key not in ("part", "name", "passed")
@@ -134,8 +150,8 @@ def _commit() -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    names = [*cases.KERNELS, *cases.PROGRAMS, cases.DEVICE_ARRAYS, *timing.VARIANTS, "all"]
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:-1], help="by default, all but the sweep")
+    names = [*cases.KERNELS, *cases.PROGRAMS, *cases.ONLY_ON_A_GPU, *VARIANTS, *sweep.NAMES, "all"]
     parser.add_argument(
         "--only", nargs="+", choices=names, metavar="NAME", help=f"run only these of: {', '.join(names)}"
     )

@@ -5,12 +5,25 @@ from typing import Any
 import numpy as np
 import programs
 from configurations import CONFIGURATIONS, Operands, draw_sizes
+from oracle import arguments_for
 
 import sdfg_mma
 from sdfg_mma.arch.gpus import present_compute_capability, runs_on
 
 KERNELS, PROGRAMS = list(CONFIGURATIONS), list(programs.PROGRAMS)
-DEVICE_ARRAYS = "device_arrays"
+DEVICE_ARRAYS, CUDA_GRAPH, TUNING = ONLY_ON_A_GPU = "device_arrays", "cuda_graph", "tuning"
+_PROGRAM_OF = {DEVICE_ARRAYS: "mm", CUDA_GRAPH: "added_into_wider", TUNING: "mm"}
+_FOR_EACH_VARIANT = [
+    (*sizes, 1)
+    for sizes in (
+        (2048, 2048, 2048),
+        (4200, 4200, 256),
+        (1024, 1024, 1024),
+        (128, 128, 65536),
+        (3, 40, 2**20),
+        (900, 2, 99),
+    )
+]
 
 
 def runs_on_present_gpu(name: str) -> bool:
@@ -23,16 +36,17 @@ def runs_on_present_gpu(name: str) -> bool:
 def compile_case(name: str, device: str) -> Any:
     if name in CONFIGURATIONS:
         return sdfg_mma.compile(CONFIGURATIONS[name].expand(), device=device)
-    return sdfg_mma.compile(programs.PROGRAMS["mm" if name == DEVICE_ARRAYS else name], device=device)
+    return sdfg_mma.compile(programs.PROGRAMS[_PROGRAM_OF.get(name, name)], device=device)
 
 
 def check_case(name: str, device: str, large: bool) -> dict[str, Any]:
     """Raises AssertionError for a wrong result. `large` adds sizes that fill a GPU many times over."""
     run = compile_case(name, device)
-    if name == DEVICE_ARRAYS:
-        return _check_device_arrays(run)
+    if name in ONLY_ON_A_GPU:
+        return {DEVICE_ARRAYS: _check_device_arrays, CUDA_GRAPH: _check_cuda_graph, TUNING: _check_tuning}[name](run)
     if name in PROGRAMS:
         sizes = [(7, 5, 6, 2), (136, 72, 40, 3), *([(1032, 776, 264, 5)] if large else [])]
+        sizes += _FOR_EACH_VARIANT if large and name == "mm" else []
         for size in sizes:
             programs.check_program(run, name, dict(zip("MNKP", size, strict=True)))
         return {"calls": len(sizes)}
@@ -48,6 +62,35 @@ def check_case(name: str, device: str, large: bool) -> dict[str, Any]:
         run(**operands.arguments)
         operands.check()
     return {"calls": len(calls)}
+
+
+def _check_cuda_graph(run: Any) -> dict[str, Any]:
+    """A call that packs, cuts K and has a temporary is captured on a new stream; then its workspace grows."""
+    import cupy
+
+    (m, n, k), stream = (130, 131, 8191), cupy.cuda.Stream(non_blocking=True)
+    a, b, c = cupy.ones((m, k), "f2"), cupy.ones((k, n), "f2"), cupy.zeros((m, n), "f4")
+    call = run.prepare(A=a, B=b, C=c)
+    call()
+    cupy.cuda.Device().synchronize()
+    with stream:
+        stream.begin_capture()
+        call()
+        graph = stream.end_capture()
+        run(A=cupy.ones((4 * m, k), "f2"), B=b, C=cupy.zeros((4 * m, n), "f4"))
+        for _ in range(3):
+            graph.launch(stream)
+        assert bool((c == 4 * k).all())
+    return {"replays": 3}
+
+
+def _check_tuning(run: Any) -> dict[str, Any]:
+    sizes = {"M": 1032, "N": 776, "K": 264}
+    (tuned,) = sdfg_mma.tune(programs.mm, candidates=2, **arguments_for(programs.mm, sizes))
+    run = sdfg_mma.compile(programs.mm)
+    assert str(tuned.winner) in run.report[0].explanation.splitlines()[0]
+    programs.check_program(run, "mm", sizes)
+    return {"winner": str(tuned.winner)}
 
 
 def _check_device_arrays(run: Any) -> dict[str, Any]:

@@ -31,8 +31,12 @@ def _prepare_float8(a: Any, b: Any, y: Any) -> Callable[[], Any]:
     """Only cuBLASLt multiplies these, and torch is the way to it. Its fast accumulation is off."""
     import torch
 
-    def tensor(array: Any) -> Any:
-        return torch.from_dlpack(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
-
-    left, right, out, one = tensor(a), tensor(b.T).T, tensor(y), torch.ones((), device="cuda")
+    left, right, out, one = as_tensor(a), as_tensor(b), as_tensor(y), torch.ones((), device="cuda")
     return lambda: torch._scaled_mm(left, right, one, one, out_dtype=out.dtype, use_fast_accum=False, out=out)
+
+
+def as_tensor(array: Any) -> Any:
+    """A CuPy array as torch sees it, whatever its type."""
+    import torch
+
+    return torch.from_dlpack(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))

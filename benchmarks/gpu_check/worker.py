@@ -1,32 +1,41 @@
 """Runs one job of the GPU check, and prints each of its results as a marked line of JSON."""
 
 import json
+import os
 import sys
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_check import cases, recording, timing
+from benchmarks.gpu_check import cases, recording, sweep, timing
+from benchmarks.gpu_check.targets import VARIANTS
 
-MARK, RECORDED = "RESULT ", "recorded_"
+MARK, RECORDED, SWEPT = "RESULT ", "recorded_", "swept_"
 
 
 def run_job(part: str, name: str, device: str, folder: str) -> Iterable[dict[str, Any]]:
     if part == "build":
         return [{"kernels": len(_build(name, device).kernels)}]
     if part == "timing":
-        return (timing.time_variant if device == "gpu" else timing.rehearse_variant)(timing.VARIANTS[name])
+        return (timing.time_variant if device == "gpu" else timing.rehearse_variant)(VARIANTS[name])
+    if part == "sweep":
+        return sweep.sweep(name, device)
     if part == "recording":
         return [recording.record(Path(folder), device)]
     return [cases.check_case(name, device, large=device == "gpu" and part == "correctness")]
 
 
 def _build(name: str, device: str) -> Any:
+    if name.startswith(SWEPT):
+        return sweep.compile_tiling(int(name.removeprefix(SWEPT)), device)
     if name.startswith(RECORDED):
         return recording.compile_recorded(name.removeprefix(RECORDED), recording.arch_of(device).name, device)
-    return timing.VARIANTS[name].compile(device) if name in timing.VARIANTS else cases.compile_case(name, device)
+    return timing.compile_variant(VARIANTS[name], device) if name in VARIANTS else cases.compile_case(name, device)
 
 
 if __name__ == "__main__":
-    for result in run_job(*sys.argv[1:]):
-        print(MARK + json.dumps(result), flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["SDFG_MMA_TUNING"] = f"{scratch}/tuning.json"  # the check is of the defaults
+        for result in run_job(*sys.argv[1:]):
+            print(MARK + json.dumps(result), flush=True)

@@ -28,8 +28,8 @@ class _Headers:
 @dace.library.environment
 class MmaHost(_Headers):
     headers: ClassVar[dict[str, list[str]]] = {"frame": ["sdfg_mma/host.h"]}
-    state_fields: ClassVar[list[str]] = ["void *mma_workspaces = nullptr;"]
-    finalize_code = "delete static_cast<sdfg_mma_workspaces *>(__state->mma_workspaces);"
+    state_fields: ClassVar[list[str]] = ["void *mma_kept = nullptr;"]
+    finalize_code = "delete static_cast<sdfg_mma_kept *>(__state->mma_kept);"
 
 
 @dace.library.environment

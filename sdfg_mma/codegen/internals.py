@@ -21,12 +21,3 @@ def stream_of(kernel: dace.nodes.MapEntry) -> str:
 def name_in_kernel(frame: Any, sdfg: dace.SDFG, name: str) -> str:
     """Device code qualifies the names of containers that another SDFG allocates."""
     return name if frame.where_allocated.get((sdfg, name), sdfg) is sdfg else f"__{sdfg.cfg_id}_{name}"
-
-
-def keep_references(frame: Any, sdfg: dace.SDFG) -> None:
-    """DaCe would cudaFree a Reference to GPU memory as if it owned that."""
-    for entries in frame.to_allocate.values():
-        for number, (owner, state, node, *steps) in enumerate(entries):
-            if owner is sdfg and isinstance(node.desc(owner), dace.data.Reference):
-                declare, allocate, _ = steps
-                entries[number] = owner, state, node, declare, allocate, False

@@ -20,7 +20,7 @@ from dace.sdfg.scope import is_devicelevel_gpu, is_in_scope
 
 from sdfg_mma import toolchain
 from sdfg_mma.arch.swizzle import TILE_ALIGNMENT
-from sdfg_mma.codegen import internals
+from sdfg_mma.codegen import internals, memory  # noqa: F401  (registers its target, after CUDA's)
 from sdfg_mma.codegen.environments import HERE, MmaDevice, MmaHost
 from sdfg_mma.errors import MmaError
 
@@ -36,7 +36,7 @@ class LaunchConfig:
 
 Launch = dtypes.ScheduleType.register_template("MMA_Launch", LaunchConfig)
 
-_IN_EXCERPT = {"DACE_ALIGN", "Max", "Min", "bitwise_and", "int_ceil", "int_floor", "max", "min"}
+_IN_EXCERPT = {"DACE_ALIGN", "Max", "Min", "bitwise_and", "bitwise_xor", "int_ceil", "int_floor", "max", "min"}
 _IN_EXCERPT |= {
     "asm",
     "double",
@@ -49,7 +49,7 @@ _IN_EXCERPT |= {
 }  # C++ that only looks like a call
 
 KERNEL_MARK = "// Kernel "
-_KERNELS_PER_FILE = 6  # headers cost more than a kernel does, but files build in parallel
+_KERNELS_PER_FILE = 8  # headers cost more than a kernel does, but files build in parallel
 _PRELUDE = """\
 #include <{runtime}>
 #include <sdfg_mma/kernel.cuh>
@@ -112,7 +112,6 @@ class KernelTarget(TargetCodeGenerator):
         entry = _kernel_entry(state, launch)
         kernel, config = state.scope_subgraph(entry), launch.map.schedule
         _check_tile_alignment(kernel)
-        internals.keep_references(self.frame, sdfg)
         name = f"{self.root.name}_{entry.map.label}_{sum(map(len, self.kernels.values()))}"
         grid, block, has_thread_map, has_dynamic_map, _ = cuda.get_kernel_dimensions(kernel)
 

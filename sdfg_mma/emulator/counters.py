@@ -22,3 +22,7 @@ class Counters:
     allocations: int = 0
     """Device allocations made in the call, whether or not they outlive it."""
     allocated_bytes: int = 0
+    host_waits: int = 0
+    """Times that the host waited for the GPU: synchronizations, frees and blocking copies."""
+    tensor_maps: int = 0
+    """Those that were encoded."""

@@ -11,7 +11,16 @@ from sdfg_mma.nodes.barriers import (
 )
 from sdfg_mma.nodes.block import Block
 from sdfg_mma.nodes.fragment_memory import FragmentLoad, FragmentStore
-from sdfg_mma.nodes.host import AlignmentTest, Evaluate, ProductCheck, SmCount, TensorMapEncode, Workspace
+from sdfg_mma.nodes.host import (
+    AlignmentTest,
+    Evaluate,
+    ProductCheck,
+    SmCount,
+    TensorMapEncode,
+    VariantChoice,
+    Workspace,
+    WorkspaceOrMatrix,
+)
 from sdfg_mma.nodes.mma import FragmentMma
 from sdfg_mma.nodes.packing import TilePack
 from sdfg_mma.nodes.queues import AsyncCommit, AsyncFence, AsyncWait
@@ -51,6 +60,8 @@ __all__ = [
     "TileStore",
     "TmaLoad",
     "TmaStore",
+    "VariantChoice",
     "WaveIndex",
     "Workspace",
+    "WorkspaceOrMatrix",
 ]

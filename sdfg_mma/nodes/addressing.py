@@ -9,7 +9,7 @@ from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.codegen.printing import narrow, wide
 from sdfg_mma.nodes.block import Block, Site, Storage
 from sdfg_mma.product.extents import Extent, provably_equal
-from sdfg_mma.product.matrix import Matrix
+from sdfg_mma.product.matrix import Matrix, Pair
 
 ROW, COLUMN = POSITION = sympy.symbols("_row _column", integer=True, nonnegative=True)
 _EXTENTS = ("_rows", "_columns")
@@ -43,6 +43,15 @@ class Addressing:
     @property
     def shared_address(self) -> str:
         return f"sdfg_mma::shared_address({self.connector}) + {self._swizzled_offset()}"
+
+    def shared_address_past(self, own: Pair, shift: Pair) -> str:
+        """That of a thread's own position plus a shift that all share. Whole periods of it become an immediate."""
+        assert self.tile is not None
+        rest = [sympy.Mod(step, period) for step, period in zip(shift, self.tile.period, strict=True)]
+        position = (origin + place + step for origin, place, step in zip(self._origin, own, rest, strict=True))
+        periods = self.tile.linear_offset(shift[0] - rest[0], shift[1] - rest[1])
+        start = f"sdfg_mma::shared_address({self.connector}) + {self.connector}_tile"
+        return f"{start} + sdfg_mma::whole({narrow(self.tile.offset(*position))}) + {narrow(periods)}"
 
     def unswizzled_offset(self, row: Extent, column: Extent) -> str:
         """Bytes from the container's start, as TMA and wgmma count them."""

@@ -3,11 +3,10 @@
 import dace
 from dace import properties
 
+from sdfg_mma.arch.instructions import WARP
 from sdfg_mma.codegen.launch import DEPENDENCY_WAIT
 from sdfg_mma.codegen.printing import narrow, unrolled
 from sdfg_mma.nodes.block import Block, Site, Storage, WaveBlock
-
-_WARP = 32
 
 
 def barrier_at(site: Site) -> str:
@@ -37,7 +36,7 @@ class Synchronize(WaveBlock):
         if self.among == "block":
             return "__syncthreads();"
         threads = self.record.threads
-        if threads == _WARP:
+        if threads == WARP:
             return "__syncwarp();"
         # Barrier 0 is the block's.
         return f'__syncwarp();\nasm volatile("bar.sync %0, {threads};" :: "r"(1 + threadIdx.x / {threads}) : "memory");'
@@ -100,9 +99,15 @@ class BarrierArrive(_Mbarrier, WaveBlock):
 
     writes = ("_barrier",)
     receivers = properties.SymbolicProperty(default=0, desc="The cluster's blocks, as bits; 0: this one")
+    each_warp = properties.Property(dtype=bool, default=False, desc="Whether every warp of the wave arrives instead")
+
+    def declare_lane(self) -> str:
+        return f"const unsigned _lane = threadIdx.x % {WARP};" if self.each_warp else super().declare_lane()
 
     def lower(self, site: Site) -> str:
         if self.receivers == 0:
             return f"{self.declare_lane()}\nif (_lane == 0) sdfg_mma::barrier_arrive({barrier_at(site)});"
-        chosen = f"_lane < {_WARP} && ({narrow(self.receivers)} >> _lane & 1)"
+        chosen = f"_lane < {WARP} && ({narrow(self.receivers)} >> _lane & 1)"
+        if self.receivers.is_number and int(self.receivers + 1).bit_count() == 1:  # the first few, by a cheaper test
+            chosen = f"_lane < {int(self.receivers).bit_count()}"
         return f"{self.declare_lane()}\nif ({chosen}) sdfg_mma::barrier_arrive({barrier_at(site)}, _lane);"

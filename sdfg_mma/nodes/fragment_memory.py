@@ -3,11 +3,12 @@
 import dace
 import sympy
 from dace import properties
+from dace.symbolic import bitwise_xor
 
-from sdfg_mma.arch.fragment_layout import LANE, MOVE, REGISTER_BYTES, VALUE, MatrixMoves
-from sdfg_mma.arch.swizzle import VECTOR_BYTES
+from sdfg_mma.arch.fragment_layout import COLUMNS, LANE, MOVE, REGISTER_BYTES, VALUE, MatrixMoves
+from sdfg_mma.arch.swizzle import VECTOR_BYTES, WIDEST_SWIZZLE
 from sdfg_mma.arch.types import holds
-from sdfg_mma.codegen.printing import inline_ptx, placeholders, unrolled
+from sdfg_mma.codegen.printing import inline_ptx, narrow, placeholders, unrolled
 from sdfg_mma.nodes.addressing import Addressing, MatrixBlock, declare_position
 from sdfg_mma.nodes.block import Site, Storage
 from sdfg_mma.nodes.fragments import FragmentBlock, Fragments
@@ -99,12 +100,16 @@ class FragmentLoad(_FragmentTransfer):
         count, targets = moves.matrices, _moved_values(fragments, moves, memory.matrix.dtype.bytes)
         text = f"{_spelling('ldmatrix', moves)} {placeholders(0, count)}, [%{count}];"
         outputs = [f'"=r"(_bits[{i}])' for i in range(count)]
+        own, shift = moves.line, (0, 0)
+        if 1 in fragments.grid:  # then each move lies as the first does
+            own, shift = (
+                tuple(index.xreplace({fixed: sympy.S.Zero}) for index in moves.line) for fixed in (MOVE, LANE)
+            )
         return unrolled(
             MOVE,
             moves.count,
-            declare_position(*moves.line),
             f"uint32_t _bits[{count}];",
-            inline_ptx(text, outputs, [f'"r"({memory.shared_address})'], ordered=True),
+            inline_ptx(text, outputs, [f'"r"({memory.shared_address_past(own, shift)})'], ordered=True),
             *(f"sdfg_mma::unpack(_bits[{i}], {target});" for i, target in enumerate(targets)),
         )
 
@@ -128,8 +133,12 @@ class FragmentStore(_FragmentTransfer):
     reads = ("_fragments",)
     writes = ("_matrix",)
 
+    in_pairs = properties.Property(
+        dtype=bool, default=False, desc="Whether lines of global memory are contiguous, and hold whole aligned pairs"
+    )
+
     def transfer(self, fragments: Fragments, memory: Addressing) -> str:
-        ctype, layout = memory.matrix.dtype.ctype, self.layout(fragments)
+        ctype = memory.matrix.dtype.ctype
         has_stmatrix = self.record.reads_shared_memory  # it came with wgmma
         if has_stmatrix and memory.matrix.dtype.bytes == 2 and (moves := self._matrix_moves(fragments, memory)):
             text = f"{_spelling('stmatrix', moves)} [%0], {placeholders(1, moves.matrices)};"
@@ -139,10 +148,31 @@ class FragmentStore(_FragmentTransfer):
             ]
             store = inline_ptx(text, [], [f'"r"({memory.shared_address})', *inputs], ordered=True)
             return unrolled(MOVE, moves.count, declare_position(*moves.line), store)
-        has_pairs = memory.tile is not None and self.record.y.run_length(memory.tile.contiguous_axis) == 2
-        if has_pairs and 2 * memory.matrix.dtype.bytes <= VECTOR_BYTES and not any(self.clips):
-            pair = f"sdfg_mma::convert_pair<{ctype}>(&{fragments.element('_fragments', 2 * _RUN)})"
-            store = f"reinterpret_cast<sdfg_mma::Vector<{ctype}, 2> &>({memory.element}) = {pair};"
-            return unrolled(_RUN, fragments.values // 2, declare_position(*layout.position(LANE, 2 * _RUN)), store)
+        axis = memory.matrix.layout.contiguous_axis if memory.tile is None else memory.tile.contiguous_axis
+        aligned = self.in_pairs or (memory.tile is not None and not any(self.clips))
+        if aligned and self.record.y.run_length(axis) % 2 == 0 and 2 * memory.matrix.dtype.bytes <= VECTOR_BYTES:
+            return self._store_pairs(fragments, memory)
         value = f"sdfg_mma::convert<{ctype}>({fragments.element('_fragments', VALUE)})"
         return self._each_value(fragments, self.masked(f"{memory.element} = {value};"))
+
+    def _store_pairs(self, fragments: Fragments, memory: Addressing) -> str:
+        ctype, (row, column) = memory.matrix.dtype.ctype, self.layout(fragments).position(LANE, 2 * _RUN)
+
+        def pair(run: sympy.Expr) -> str:
+            return f"sdfg_mma::convert_pair<{ctype}>(&{fragments.element('_fragments', 2 * run)})"
+
+        value = pair(_RUN)
+        if apart := self._fragments_apart(fragments, memory):
+            other = pair(bitwise_xor(_RUN, apart * self.record.y.values // 2))
+            value = f"sdfg_mma::select({narrow(row % 2)}, {other}, {value})"
+            column = bitwise_xor(column, apart * self.record.y.shape[COLUMNS] * (row % 2))
+        store = self.masked(f"sdfg_mma::store(&{memory.element}, {value});")
+        return unrolled(_RUN, fragments.values // 2, declare_position(row, column), store)
+
+    def _fragments_apart(self, fragments: Fragments, memory: Addressing) -> int:
+        """Two neighbouring rows of wide pairs would meet in the banks, so odd rows store this many fragments away."""
+        width = self.record.y.shape[COLUMNS] * memory.matrix.dtype.bytes
+        if memory.tile is None or memory.tile.swizzle != WIDEST_SWIZZLE or width <= VECTOR_BYTES:
+            return 0
+        apart = WIDEST_SWIZZLE // 2 // width
+        return 0 if memory.tile.contiguous_axis != COLUMNS or fragments.grid[1] % (2 * apart) else apart

@@ -43,22 +43,25 @@ class ProductCheck(_HostBlock):
     # DaCe gives equal nested graphs one function, with the first one's stream built in.
     serial = properties.Property(dtype=int, default=0, desc="Tells equal products of one graph apart")
     arch = properties.Property(dtype=str, default="", desc="The GPU that the product was expanded for")
-    tiling_fields = properties.Property(dtype=str, default="{}", desc="The tiling of the fastest path, as JSON")
+    tiling_fields = properties.Property(dtype=str, default="", desc="The tiling of each variant, as a line of JSON")
+    explanation = properties.Property(dtype=str, default="", desc="Why those were chosen")
     remark = properties.Property(dtype=str, default="", desc="What the report says about the product")
+    types = properties.ListProperty(element_type=str, default=[], desc="Of A, B and the result")
+    layout = properties.Property(dtype=str, default="", desc="R or C for the major order of each")
     extents = properties.ShapeProperty(default=(0, 0, 0), desc="M, N and K")
     count = properties.SymbolicProperty(default=1, desc="The products in the batch")
-    workspace_bytes = properties.SymbolicProperty(default=0, desc="What a call needs at most, if it packs operands")
+    workspace_bytes = properties.SymbolicProperty(default=0, desc="What a call needs at most")
     lefts = properties.ShapeProperty(default=(), desc="Sizes that must equal those in `rights`")
     rights = properties.ShapeProperty(default=(), desc="Sizes that must equal those in `lefts`")
     complaints = properties.Property(dtype=str, default="", desc="What to say of each unequal pair, one per line")
 
     @property
-    def tiling(self) -> MmaTiling:
-        return MmaTiling.from_json(self.tiling_fields)
+    def tilings(self) -> tuple[MmaTiling, ...]:
+        return tuple(map(MmaTiling.from_json, self.tiling_fields.splitlines()))
 
-    @tiling.setter
-    def tiling(self, tiling: MmaTiling) -> None:
-        self.tiling_fields = tiling.to_json()
+    @tilings.setter
+    def tilings(self, tilings: tuple[MmaTiling, ...]) -> None:
+        self.tiling_fields = "\n".join(tiling.to_json() for tiling in tilings)
 
     @property
     def requirements(self) -> list[Requirement]:
@@ -82,6 +85,26 @@ class ProductCheck(_HostBlock):
             return "\n".join(f"if (!({test})) __trap();" for test, _ in tests)
         subject = f"{self.subject} (product {self.serial})"
         return "\n".join(f"sdfg_mma_require({test}, {json.dumps(f'{subject}: {why}')})" for test, why in tests)
+
+
+@properties.make_properties
+class VariantChoice(_HostBlock):
+    """Picks the number of the variant that serves this call, and the parts that K is cut into."""
+
+    ordered = True
+    writes = ("_variant", "_parts")
+
+    extents = properties.ShapeProperty(default=(0, 0, 0), desc="M, N and K")
+    count = properties.SymbolicProperty(default=1, desc="The products in the batch")
+    input_bytes = properties.SymbolicProperty(default=0, desc="The size of A and B")
+    rule = properties.Property(
+        dtype=str, default="", desc="Python that sets the results from _m, _n, _k, _count, _input_bytes and _sms"
+    )
+
+    def lower(self, site: Site) -> str:
+        sizes = zip(("m", "n", "k", "count", "input_bytes"), (*self.extents, self.count, self.input_bytes), strict=True)
+        inputs = [f"_{name} = int64_t(Max({wide(value)}, int64_t(0)))" for name, value in sizes]
+        return "\n".join([*inputs, "_sms = int64_t(sdfg_mma_sm_count())", self.rule])
 
 
 @properties.make_properties
@@ -162,12 +185,21 @@ class Evaluate(_HostBlock):
 
 
 @properties.make_properties
-class Workspace(_HostMatrixBlock):
-    """Points _result at a buffer of the stream's that grows on demand; with no bytes asked for, at _matrix itself."""
+class Workspace(_HostBlock):
+    """Points _result at the stream's buffer for this operand, which grows on demand."""
 
     sets_reference = True
+    writes = ("_result",)
 
     bytes = properties.SymbolicProperty(default=0, desc="The least size")
+
+    def lower(self, site: Site) -> str:
+        return f"_result = sdfg_mma_workspace({ROLES.index(self.operand)}, {wide(self.bytes)})"
+
+
+@properties.make_properties
+class WorkspaceOrMatrix(_HostMatrixBlock, Workspace):
+    """With no bytes asked for, _result points at _matrix itself."""
 
     def lower(self, site: Site) -> str:
         slot, offset = ROLES.index(self.operand), wide(self.matrix(site).offset)

@@ -4,8 +4,10 @@ import dace
 import sympy
 from dace import properties
 
-from sdfg_mma.arch.fragment_layout import COLUMNS, REGISTER_BYTES, ROWS
+from sdfg_mma.arch.fragment_layout import REGISTER_BYTES
+from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.types import is_integer
+from sdfg_mma.codegen.internals import DYNAMIC_SHARED_MEMORY
 from sdfg_mma.codegen.printing import inline_ptx, narrow, placeholders, unrolled
 from sdfg_mma.nodes.addressing import Addressing
 from sdfg_mma.nodes.block import Site, Storage
@@ -13,7 +15,7 @@ from sdfg_mma.nodes.fragments import FragmentBlock
 from sdfg_mma.product.matrix import Matrix
 
 _DOWN, _ACROSS = sympy.symbols("_down _across", integer=True, nonnegative=True)
-_K_AXES = {"_a": COLUMNS, "_b": ROWS}
+_K_AXES = {f"_{role.lower()}": axis for role, axis in K_AXES.items()}
 _CONSTRAINTS = {dace.float32: "f", dace.float64: "d", dace.int32: "r"}
 
 
@@ -108,7 +110,8 @@ class FragmentMma(FragmentBlock):
             assert memory.tile is not None
             bits, offset = memory.tile.descriptor_bits(_K_AXES[connector]), memory.unswizzled_vectors(*corner)
             declarations.append(memory.declare())
-            descriptors.append(f'"l"(sdfg_mma::descriptor({bits:#x}ull, {connector}, {offset}))')
+            origin = DYNAMIC_SHARED_MEMORY if getattr(memory.matrix.desc.storage, "dynamic", False) else connector
+            descriptors.append(f'"l"(sdfg_mma::descriptor({bits:#x}ull, {origin}, {connector}, {offset}))')
             transposes.append(int(memory.tile.contiguous_axis != _K_AXES[connector]))
         outputs = self._registers(site, "_result", "+")
         count = len(outputs)

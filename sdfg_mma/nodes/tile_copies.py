@@ -1,13 +1,16 @@
 """Tiles that threads copy together, in 16-byte vectors, between global and swizzled shared memory."""
 
+import math
+
 import sympy
 from dace import properties
 
 from sdfg_mma.arch.fragment_layout import LANE, ROWS
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
-from sdfg_mma.codegen.printing import loop, unrolled, wide
+from sdfg_mma.codegen.printing import loop, narrow, unrolled, wide
 from sdfg_mma.nodes.addressing import POSITION, Addressing, MatrixBlock, declare_position
 from sdfg_mma.nodes.block import Site, Storage, WaveBlock
+from sdfg_mma.product.matrix import Pair
 
 _ROUND = sympy.Symbol("_round", integer=True, nonnegative=True)
 
@@ -34,15 +37,22 @@ def _axis_and_width(shared: Addressing) -> tuple[int, int]:
     return shared.tile.contiguous_axis, VECTOR_BYTES // shared.tile.element_bytes
 
 
-def _sweep(shared: Addressing, threads: int, width: int, statement: str) -> str:
-    """Deals a tile out in pieces `width` long, neighbouring pieces to neighbouring lanes."""
+def _positions(shared: Addressing, threads: int, width: int) -> tuple[Pair, Pair]:
+    """Deals a tile out in pieces `width` long, neighbouring pieces to neighbouring lanes.
+
+    A lane's piece of a round lies at the sum of the two. If rounds take whole lines, the first is the same in all.
+    """
     axis, _ = _axis_and_width(shared)
     per_line = int(shared.matrix.shape[axis]) // width
-    pieces = per_line * int(shared.matrix.shape[1 - axis])
-    piece = threads * _ROUND + LANE
+    piece, lines = (threads * _ROUND + LANE, 0) if threads % per_line else (LANE, threads // per_line * _ROUND)
     line, place = piece // per_line, width * (piece % per_line)
-    position = declare_position(*((place, line) if axis == ROWS else (line, place)))
-    guard = f"if ({piece} >= {pieces}) break;" if pieces % threads else ""
+    return ((place, line), (0, lines)) if axis == ROWS else ((line, place), (lines, 0))
+
+
+def _sweep(shared: Addressing, threads: int, width: int, statement: str) -> str:
+    (own, shift), pieces = _positions(shared, threads, width), int(math.prod(shared.matrix.shape)) // width
+    position = declare_position(own[0] + shift[0], own[1] + shift[1])
+    guard = f"if ({threads * _ROUND + LANE} >= {pieces}) break;" if pieces % threads else ""
     return (unrolled if width > 1 else loop)(_ROUND, -(-pieces // threads), guard, position, statement)
 
 
@@ -60,17 +70,21 @@ class TileLoad(_TileCopy):
 
     def copy(self, site: Site, memory: Addressing, shared: Addressing) -> str:
         axis, width = _axis_and_width(shared)
-        function, target = (
-            ("copy_async", shared.shared_address) if self.asynchronous else ("copy_now", f"&{shared.element}")
-        )
-        arguments = [target, f"&{memory.element}"]
+        threads = site.block_threads(multiple_of=self.record.threads)
+        own, shift = _positions(shared, threads, width)
+        target = shared.shared_address_past(own, shift) if self.asynchronous else f"&{shared.element}"
+        arguments, start, step = [target, f"&{memory.element}"], "", ""
+        if shift != (0, 0):
+            strides = memory.matrix.strides
+            first = " + ".join(f"{narrow(at)} * {wide(stride)}" for at, stride in zip(own, strides, strict=True))
+            arguments[1], start = "_from", f"auto *_from = sdfg_mma::advanced(_matrix_corner, {first});"
+            step = f"_from = sdfg_mma::advanced(_from, {wide(shift[1 - axis] / _ROUND * strides[1 - axis])});"
         if any(self.clips):
             present = f"min(max({self.extent(axis)} - {POSITION[axis]}, 0), {width})" if self.clips[axis] else width
             size = f"{memory.matrix.dtype.bytes} * {present}"
             arguments.append(f"{self.inside((1 - axis,))} ? {size} : 0" if self.clips[1 - axis] else size)
-        threads = site.block_threads(multiple_of=self.record.threads)
-        sweep = _sweep(shared, threads, width, f"sdfg_mma::{function}({', '.join(arguments)});")
-        return f"const unsigned {LANE} = threadIdx.x;\n{sweep}"
+        copy = f"sdfg_mma::{'copy_async' if self.asynchronous else 'copy_now'}({', '.join(arguments)});"
+        return "\n".join([f"const unsigned {LANE} = threadIdx.x;", start, _sweep(shared, threads, width, copy + step)])
 
 
 @properties.make_properties

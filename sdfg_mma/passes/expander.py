@@ -1,6 +1,5 @@
 """DaCe's own two ways to an expansion: a transformation, and the implementation name "MMA"."""
 
-import dataclasses
 from typing import Any, ClassVar
 
 import dace
@@ -62,8 +61,8 @@ class GpuMmaExpander(transformation.SingleStateTransformation):
         super().__init__()
         if arch is not None or options:
             parsed = Options.parse(arch, **options)
-            for field in dataclasses.fields(parsed):
-                setattr(self, field.name, getattr(parsed, field.name))
+            for name in Options.names():
+                setattr(self, name, getattr(parsed, name))
 
     @classmethod
     def expressions(cls) -> list[Any]:
@@ -95,7 +94,7 @@ class GpuMmaExpander(transformation.SingleStateTransformation):
         return True
 
     def _options(self) -> Options:
-        return Options.parse(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Options)})
+        return Options.parse(**{name: getattr(self, name) for name in Options.names()})
 
 
 class _ExpandByName(transformation.ExpandTransformation):

@@ -20,7 +20,8 @@ from sdfg_mma.passes import cooperation
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.slices import bypass_slices
 from sdfg_mma.passes.temporaries import widen_result
-from sdfg_mma.planning.tilings import best_tiling, fitted_tiling, remark_on
+from sdfg_mma.planning.tilings import fitted_tiling, legal_tilings, remark_on
+from sdfg_mma.planning.variants import choose_variants
 from sdfg_mma.product.flattening import HOST_STORAGES, Flattened, flatten
 from sdfg_mma.product.product import Product, open_requirements
 from sdfg_mma.product.reading import OperandEdges, output_may_overlap_input, read_contraction
@@ -37,7 +38,7 @@ class Expansion:
     state: dace.SDFGState
     node: nodes.LibraryNode
     options: Options
-    tiling: MmaTiling
+    tiling: MmaTiling  # on the host, one of the kind that the cost model then chooses among
 
     @classmethod
     def decide(cls, state: dace.SDFGState, node: nodes.LibraryNode, options: Options) -> "Expansion":
@@ -65,14 +66,17 @@ class Expansion:
             for entry in enclosing_maps(state, node):
                 entry.map.schedule = Schedule.Sequential  # launches take turns anyway, and share one workspace
         flat = _read(state, node)
-        narrow_too = self.options.tiling is None and self.options.allow_vector_loop and self.tiling.is_tuned
-        plan = Plan(flat.product, self.tiling, arch, None, self.options.k_block_multiple, narrow_too)
-        remarks = [remark_on(arch, flat.product, self.tiling), *remarks, *flat.remarks]
+        is_free = self.options.tiling is None and not inside
+        variants = choose_variants(arch, flat.product, self.options, self.options.winners) if is_free else None
+        plan = Plan(
+            flat.product, variants.tilings[0] if variants else self.tiling, arch, None, self.options.k_block_multiple
+        )
+        remarks = [remark_on(arch, flat.product, plan.tiling), *remarks, *flat.remarks]
         remark = "; ".join(filter(None, dict.fromkeys(remarks)))
         if inside:
             body, thread_symbol = block_graph(plan, remark)
             return self._replace_node(flat.contraction, adapted(flat, body), {thread_symbol: thread})
-        return self._replace_node(flat.contraction, adapted(flat, host_graph(plan, remark)), {})
+        return self._replace_node(flat.contraction, adapted(flat, host_graph(plan, remark, variants)), {})
 
     def _replace_node(self, work: Contraction, body: dace.SDFG, symbols: dict[str, Any]) -> nodes.NestedSDFG:
         edges = OperandEdges.of(self.state, self.node)
@@ -170,7 +174,7 @@ def _check_in_kernel(state: dace.SDFGState, node: nodes.LibraryNode, flat: Flatt
 
 def _tiling(product: Product, options: Options, in_kernel: bool) -> MmaTiling:
     if options.tiling is None:
-        tiling = best_tiling(options.arch, product, options, only_direct=in_kernel)
+        tiling = legal_tilings(options.arch, product, options, only_direct=in_kernel)[0]
     elif in_kernel and options.tiling.main_loop != DIRECT:
         raise MmaError(f"inside a kernel only the direct loop serves, not ({options.tiling}); pass a direct tiling")
     else:

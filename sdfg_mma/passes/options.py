@@ -11,6 +11,7 @@ from sdfg_mma.arch.instructions import scalar
 from sdfg_mma.arch.tiling import MmaTiling, positive_integer, positive_integers
 from sdfg_mma.errors import MmaError
 from sdfg_mma.planning.tilings import Wishes
+from sdfg_mma.planning.winners import Winners
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +22,16 @@ class Options(Wishes):
     tiling: MmaTiling | None = None
     k_block_multiple: int = 1
     fuse: bool = True
+    winners: Winners = dataclasses.field(default_factory=dict)  # set by `compile`, which knows the card
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """Of those that users pass."""
+        return [field.name for field in dataclasses.fields(cls) if field.name != "winners"]
 
     @classmethod
     def parse(cls, arch: ArchLike = None, **options: Any) -> "Options":
-        known = [field.name for field in dataclasses.fields(cls)]
+        known = cls.names()
         if unknown := sorted(options.keys() - set(known)):
             raise MmaError(f"There is no option {unknown[0]!r}: use {', '.join(known)}.")
         for name, count in (("block_size_hint", 3), ("wave_tile_hint", 2)):

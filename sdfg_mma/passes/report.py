@@ -1,7 +1,7 @@
 """What became of each product of a graph."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
@@ -9,16 +9,19 @@ import sympy
 from sdfg_mma.arch.instructions import MmaInstruction
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.nodes import ProductCheck
+from sdfg_mma.tables import as_table
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReportEntry:
-    """One product. `tiling` is that of its fastest path; `reason` says why it is left alone, or what is special."""
+    """One product. `tiling` is the first of its `variants`; `reason` says why it is left alone, or what is special."""
 
     name: str
     extents: tuple[Any, ...] = ()  # M, N and K
     count: Any = 1  # of products in the batch
     tiling: MmaTiling | None = None
+    variants: tuple[MmaTiling, ...] = ()  # among which each call picks
+    explanation: str = field(default="", repr=False)  # the cost model's tables
     workspace_bytes: Any = 0
     fused: tuple[str, ...] = ()
     reason: str = ""
@@ -26,7 +29,8 @@ class ReportEntry:
     @classmethod
     def of(cls, check: ProductCheck) -> "ReportEntry":
         sizes = {"extents": tuple(check.extents), "count": check.count, "workspace_bytes": check.workspace_bytes}
-        return cls(name=check.subject, tiling=check.tiling, reason=check.remark, **sizes)
+        choice = {"tiling": check.tilings[0], "variants": check.tilings, "explanation": check.explanation}
+        return cls(name=check.subject, reason=check.remark, **choice, **sizes)
 
     @property
     def expanded(self) -> bool:
@@ -62,6 +66,6 @@ class Report(Sequence[ReportEntry]):
             extents += f", {entry.count} times" if entry.count != 1 else ""
             needed = sympy.sympify(entry.workspace_bytes)
             workspace = "" if needed == 0 else f"{needed} bytes" if needed.is_number else "on demand"
-            rows.append((entry.name, extents, instruction, str(entry.tiling or ""), workspace, entry.reason))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+            tiling = str(entry.tiling or "") + (f", or {len(entry.variants) - 1} more" if entry.variants[1:] else "")
+            rows.append((entry.name, extents, instruction, tiling, workspace, entry.reason))
+        return as_table(rows)

@@ -1,1 +1,1 @@
-"""Which tilings are legal for a product, and which to take."""
+"""Which tilings are legal for a product, what each costs, and which to take."""

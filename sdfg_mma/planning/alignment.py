@@ -2,14 +2,13 @@
 
 import enum
 
-from sdfg_mma.arch.fragment_layout import COLUMNS, ROWS
+from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.product.extents import exact, provably_multiple
 from sdfg_mma.product.layout import may_be_one
 from sdfg_mma.product.matrix import Matrix
 
-K_AXES = {"A": COLUMNS, "B": ROWS}
 TMA_BATCH_AXES = 3  # a tensor map has at most five dimensions
 
 

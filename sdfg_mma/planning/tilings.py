@@ -1,28 +1,33 @@
-"""Choosing a tiling for a product."""
+"""The tilings that are legal for a product, and worth trying."""
 
-import contextlib
 import dataclasses
+import functools
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from sdfg_mma.arch.gpus import GpuArch
-from sdfg_mma.arch.instructions import WARP, MmaInstruction, streaming
+from sdfg_mma.arch.instructions import K_AXES, WARP, MmaInstruction, streaming
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.arch.tiling import PIPELINED, VECTOR, MmaTiling
 from sdfg_mma.errors import MmaError
-from sdfg_mma.planning.alignment import K_AXES
 from sdfg_mma.planning.arithmetic import Arithmetic
+from sdfg_mma.planning.cost import MOST_PARTS
 from sdfg_mma.product.extents import upper_bound
 from sdfg_mma.product.product import Product
 
 FEW = 4  # rows or columns of a result that a bandwidth-bound kernel serves better than tensor cores
-_UNKNOWN_EXTENT = 8192  # symbolic sizes are taken to be large
+LARGE = 8192  # what a symbolic size is taken to be
 _VECTOR_SUM_BYTES, _LOADS_IN_FLIGHT = 128, 4  # per thread, in the vector loop
-_LOAD_WEIGHT = 32  # multiply-adds that loading one element is worth
-_PIPELINED_SHAPES = (((64, 64), (2, 2)), ((64, 32), (2, 4)), ((32, 32), (4, 2)), ((32, 32), (2, 2)), ((16, 16), (2, 2)))
+_PIPELINED_SHAPES = (  # of a wave tile, and the warps of a block
+    ((64, 64), (2, 2)),
+    ((64, 64), (2, 4)),
+    ((64, 32), (2, 4)),
+    ((32, 32), (4, 2)),
+    ((32, 32), (2, 2)),
+    ((16, 16), (2, 2)),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +52,17 @@ class Wishes:
         return not (self.has_hints or self.strict)
 
 
-def best_tiling(arch: GpuArch, product: Product, wishes: Wishes, *, only_direct: bool = False) -> MmaTiling:
-    """The cheapest legal tiling that honours the wishes."""
-    arithmetic = Arithmetic.of(product)
-    m, n = _likely(product.m), _likely(product.n)
+def legal_tilings(arch: GpuArch, product: Product, wishes: Wishes, *, only_direct: bool = False) -> list[MmaTiling]:
+    """Those of the fastest kind of instruction that honours the wishes. They read the same packed operands."""
+    m, n = likely(product.m), likely(product.n)
     if min(m, n) <= FEW and wishes.allow_vector_loop and not only_direct:
-        return vector_tiling(product, "A" if n <= m else "B")
+        return [vector_tiling(product, "A" if n <= m else "B")]
+    own = Wishes(**{field.name: getattr(wishes, field.name) for field in dataclasses.fields(Wishes)})
+    return _matrix_tilings(arch, Arithmetic.of(product), own, only_direct)
+
+
+@functools.cache
+def _matrix_tilings(arch: GpuArch, arithmetic: Arithmetic, wishes: Wishes, only_direct: bool) -> list[MmaTiling]:
     instructions = arithmetic.instructions(arch, wishes.precision)
     if wishes.block_size_hint is not None:
         shapes = ", ".join(dict.fromkeys(str(one.shape) for one in instructions))
@@ -71,20 +81,15 @@ def best_tiling(arch: GpuArch, product: Product, wishes: Wishes, *, only_direct:
             except MmaError as error:
                 refusal = error
         if legal:
-            return min(legal, key=lambda tiling: _cost(arch, tiling, m, n, upper_bound(product.count) or 1))
+            return list(dict.fromkeys(legal))
     hints = f"block_size_hint={wishes.block_size_hint} and wave_tile_hint={wishes.wave_tile_hint}"
     raise MmaError(f"No tiling honours {hints}: change or drop the hints. Last tried: {refusal}")
-
-
-def direct_tiling(arch: GpuArch, product: Product, precision: str = "full") -> MmaTiling:
-    """Serves any sizes and strides."""
-    return best_tiling(arch, product, Wishes(precision=precision), only_direct=True)
 
 
 def vector_tiling(product: Product, role: str) -> MmaTiling:
     """Streams the operand in this role once, for a result that is only a few wide."""
     matrix, sums = product.operand(role), Arithmetic.of(product).sums
-    length, width = map(_likely, (product.m, product.n) if role == "A" else (product.n, product.m))
+    length, width = map(likely, (product.m, product.n) if role == "A" else (product.n, product.m))
     few = max(1, min(FEW, width))
     run = min(VECTOR_BYTES // matrix.dtype.bytes, _VECTOR_SUM_BYTES // (few * sums.bytes))
     run = 1 << run.bit_length() - 1
@@ -96,9 +101,8 @@ def vector_tiling(product: Product, role: str) -> MmaTiling:
     else:  # a block covers 32 elements of each line, so that there are enough blocks
         instruction, k_warps = streaming(sums, role, "across", run, min(8, 32 // run)), 16
     wave_tile = (fragments, few) if role == "A" else (few, fragments)
-    return MmaTiling(
-        instruction=instruction, wave_tile=wave_tile, k_warps=k_warps, k_depth=steps * k_warps * instruction.k
-    )
+    depth = steps * k_warps * instruction.k
+    return MmaTiling(instruction=instruction, wave_tile=wave_tile, k_warps=k_warps, k_depth=depth, k_parts=MOST_PARTS)
 
 
 def fitted_tiling(arch: GpuArch, product: Product, tiling: Any) -> MmaTiling:
@@ -127,8 +131,8 @@ def remark_on(arch: GpuArch, product: Product, tiling: MmaTiling) -> str:
     return f"{arithmetic} widened to {instruction.input_type.to_string()}" if converted else ""
 
 
-def _likely(extent: Any) -> int:
-    return _UNKNOWN_EXTENT if (bound := upper_bound(extent)) is None else bound
+def likely(extent: Any, otherwise: int = LARGE) -> int:
+    return otherwise if (bound := upper_bound(extent)) is None else max(0, bound)
 
 
 def _candidates(instruction: MmaInstruction, only_direct: bool) -> Iterator[MmaTiling]:
@@ -138,29 +142,29 @@ def _candidates(instruction: MmaInstruction, only_direct: bool) -> Iterator[MmaT
         wave_tile = wave[0] // instruction.m, wave[1] // instruction.n
         return MmaTiling(instruction=instruction, wave_tile=wave_tile, **fields)
 
-    if instruction.reads_shared_memory:
-        for warps, cluster in () if only_direct else (((2, 1), 2), ((2, 1), 1), ((1, 1), 1)):
-            yield MmaTiling(instruction=instruction, warps=warps, cluster=cluster)
-    elif only_direct:
-        yield covering((32, 32) if instruction.accumulator_type.bytes <= 8 else (16, 16), warps=(2, 2))
+    if only_direct:
+        if not instruction.reads_shared_memory:
+            yield covering((32, 32) if instruction.accumulator_type.bytes <= 8 else (16, 16), warps=(2, 2))
+    elif instruction.reads_shared_memory:
+        for cluster in (2, 1):
+            common: dict[str, Any] = {
+                "instruction": instruction,
+                "cluster": cluster,
+                "stages": 6,
+                "k_parts": MOST_PARTS,
+            }
+            yield from (MmaTiling(warps=(down, 1), **common) for down in (2, 1))
+            yield from (MmaTiling(wave_tile=(down, 1), ping_pong=True, **common) for down in (2, 1))
     else:
-        yield from (covering(wave, warps=warps, main_loop=PIPELINED, stages=4) for wave, warps in _PIPELINED_SHAPES)
+        for wave, warps in _PIPELINED_SHAPES:
+            yield covering(wave, warps=warps, main_loop=PIPELINED, stages=4, k_parts=MOST_PARTS)
 
 
 def _as_deep_as_fits(arch: GpuArch, tiling: MmaTiling) -> MmaTiling:
     if tiling.splits and tiling.instruction.reads_shared_memory:  # planes fill a stage fast
         tiling = dataclasses.replace(tiling, k_depth=tiling.k_depth // 2)
     for stages in range(tiling.stages, 2, -1):
-        with contextlib.suppress(MmaError):
-            (shallower := dataclasses.replace(tiling, stages=stages)).check(arch)
+        if (shallower := dataclasses.replace(tiling, stages=stages)).fits(arch):
             return shallower
     tiling.check(arch)
     return tiling
-
-
-def _cost(arch: GpuArch, tiling: MmaTiling, m: int, n: int, count: int) -> float:
-    """The time per unit of K, in multiply-adds of one SM: waves of tiles, each paying for its products and loads."""
-    (rows, columns), (cluster_rows, cluster_columns) = tiling.block_shape, tiling.cluster_shape
-    blocks = count * math.ceil(m / cluster_rows) * math.ceil(n / cluster_columns) * tiling.cluster_size
-    loaded = rows / tiling.cluster[1] + columns / tiling.cluster[0]
-    return math.ceil(blocks / arch.sm_count) * (rows * columns + _LOAD_WEIGHT * loaded)

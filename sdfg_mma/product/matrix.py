@@ -87,6 +87,11 @@ class Matrix:
         return sympy.Mul(*(extent for _, extent in self.batch))
 
     @property
+    def bytes(self) -> sympy.Expr:
+        """Of its elements, over the whole batch."""
+        return self.count * self.shape[0] * self.shape[1] * self.dtype.bytes
+
+    @property
     def number(self) -> sympy.Expr:
         """Which of its batch a matrix is, counting the last index fastest."""
         return functools.reduce(lambda before, entry: before * entry[1] + entry[0], self.batch, sympy.S.Zero)

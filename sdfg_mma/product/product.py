@@ -72,6 +72,19 @@ class Product:
     def count(self) -> sympy.Expr:
         return self.y.count
 
+    @property
+    def type_names(self) -> list[str]:
+        return [matrix.dtype.to_string() for matrix in (self.a, self.b, self.y)]
+
+    @property
+    def majors(self) -> str:
+        """R or C for each of a, b and y."""
+        return "".join("CR"[matrix.layout.contiguous_axis] for matrix in (self.a, self.b, self.y))
+
+    @property
+    def input_bytes(self) -> sympy.Expr:
+        return self.a.bytes + self.b.bytes
+
     def substituted(self, values: dict[str, dace.symbol]) -> "Product":
         """With other symbols in the matrices' positions and extents."""
         matrices = {role: getattr(self, role) for role in ("a", "b", "y", "addend")}

@@ -26,6 +26,7 @@ from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.codegen.launch import KERNEL_MARK
 from sdfg_mma.errors import MmaError
 from sdfg_mma.passes.grids import fit_grids
+from sdfg_mma.passes.streams import borrow_temporaries, drop_host_waits
 
 _MANIFEST = "manifest.json"
 _PROVENANCE = {"guid", "hash", "debuginfo", "orig_sdfg", "transformation_hist", "source_code"}
@@ -81,8 +82,12 @@ def _build_into(folder: Path, sdfg: dace.SDFG) -> Build:
     try:
         lowered.validate()
         fit_grids(lowered)
-        objects = codegen.generate_code(lowered)
-        compiler.generate_program_folder(lowered, objects, str(folder), folder_mode="production")
+        borrow_temporaries(lowered)
+        drop_host_waits(lowered)
+        objects = codegen.generate_code(lowered, validate=False)
+        # Given the graph, DaCe would spend a second on saving it, for the sake of this one line.
+        compiler.generate_program_folder(None, objects, str(folder), folder_mode="production")
+        (folder / "include" / "hash.h").write_text(f'#define __HASH_{sdfg.name} "{folder.name}"\n')
         with _build_environment():
             compiler.configure_and_compile(str(folder), sdfg.name, folder_mode="production")
     except (InvalidSDFGError, CodegenError, CompilationError, CompilerConfigurationError, TypeError) as error:
@@ -145,14 +150,16 @@ def _installation(nvcc: Path) -> list[str]:
 @contextlib.contextmanager
 def _configured_for(arch: GpuArch) -> Iterator[None]:
     settings = {
-        "backend": "cuda",
-        "cuda_arch": str(arch.compute_capability),
-        "path": str(toolchain.toolkit_root()),
-        "max_concurrent_streams": 0,  # with a limit, DaCe indexes past its array of streams
+        "compiler.cuda.backend": "cuda",
+        "compiler.cuda.cuda_arch": str(arch.compute_capability),
+        "compiler.cuda.path": str(toolchain.toolkit_root()),
+        "compiler.cuda.max_concurrent_streams": 0,  # with a limit, DaCe indexes past its array of streams
+        "compiler.unique_functions": "none",  # this and the next would each go through the whole graph once more
+        "store_history": False,
     }
     with contextlib.ExitStack() as stack:
         for name, value in settings.items():
-            stack.enter_context(dace.config.set_temporary("compiler", "cuda", name, value=value))
+            stack.enter_context(dace.config.set_temporary(*name.split("."), value=value))
         yield
 
 

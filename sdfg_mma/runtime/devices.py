@@ -23,7 +23,7 @@ from sdfg_mma.runtime.signature import Arguments
 class EmulatedDevice:
     """Host arrays serve as device memory where they lie."""
 
-    name = "emulator"
+    name = card = "emulator"
 
     def __init__(self, emulator: Emulator, arch: GpuArch) -> None:
         self._emulator, self._arch = emulator, arch
@@ -78,6 +78,7 @@ class Gpu:
         if not runs_on(arch, present):
             raise MmaError(f'Code for {arch} cannot run on this sm_{present} GPU: pass its arch, or device="emulator".')
         self._cuda = sys.modules["cupy"].cuda
+        self.card = str(self._cuda.runtime.getDeviceProperties(0)["name"].decode())
 
     def library_file(self, build: Build) -> Path:
         return build.library
@@ -108,8 +109,9 @@ class Gpu:
 
     def _stream_getter(self, arguments: Arguments) -> Callable[[], int]:
         if any(ref.library == "torch" and ref.device is not None for ref in arguments.arrays.values()):
-            torch_stream = sys.modules["torch"].cuda.current_stream
-            return lambda: torch_stream().cuda_stream
+            torch = sys.modules["torch"]
+            raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # builds no Stream object
+            return functools.partial(raw_stream, 0) if raw_stream else lambda: torch.cuda.current_stream().cuda_stream
         cupy_stream = self._cuda.get_current_stream
         return lambda: cupy_stream().ptr
 

@@ -1,6 +1,7 @@
 """`compile`: from a DaCe program to something to call."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,12 +18,12 @@ from sdfg_mma.passes.offload import move_arguments_to_gpu, needs_offload, offloa
 from sdfg_mma.passes.optimize import expand_products
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.report import Report
-from sdfg_mma.passes.streams import drop_host_waits
 from sdfg_mma.runtime.build import Build, build
 from sdfg_mma.runtime.devices import Device, choose_device
 from sdfg_mma.runtime.kernels import Kernel, kernels_of
 from sdfg_mma.runtime.library import Library
 from sdfg_mma.runtime.signature import Signature
+from sdfg_mma.runtime.tuning_file import load_winners
 
 
 class CompiledProgram:
@@ -64,20 +65,25 @@ def compile(
 
     With `arch` None, a graph that is already expanded is built for the GPU that it was expanded for.
     """
-    sdfg, defaults = _own_graph(program_or_sdfg)
+    sdfg, defaults = own_graph(program_or_sdfg)
     chosen = Options.parse(_arch_for(sdfg, arch), **options)
     where = choose_device(device, chosen.arch)
-    must_move = needs_offload(sdfg)
-    move_arguments_to_gpu(sdfg)
-    if must_move:
-        offload(sdfg, chosen)
-    report = expand_products(sdfg, chosen)
-    check_leftovers(sdfg, report)
-    drop_host_waits(sdfg)
+    report = expand_for_call(sdfg, dataclasses.replace(chosen, winners=load_winners(where.card, chosen.arch)))
     return CompiledProgram(sdfg, report, build(sdfg, chosen.arch), where, defaults)
 
 
-def _own_graph(source: Any) -> tuple[dace.SDFG, dict[str, Any]]:
+def expand_for_call(sdfg: dace.SDFG, options: Options) -> Report:
+    """As `optimize`, but the arguments lie on the GPU too, and no product may be left to DaCe."""
+    must_move = needs_offload(sdfg)
+    move_arguments_to_gpu(sdfg)
+    if must_move:
+        offload(sdfg, options)
+    report = expand_products(sdfg, options)
+    check_leftovers(sdfg, report)
+    return report
+
+
+def own_graph(source: Any) -> tuple[dace.SDFG, dict[str, Any]]:
     """A private graph, and the values of a program's default and captured arguments."""
     if isinstance(source, dace.SDFG):
         return copy.deepcopy(source), {}

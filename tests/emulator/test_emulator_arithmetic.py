@@ -125,6 +125,14 @@ def permuted(a: int, b: int, c: int) -> int:
         ("shf.l.wrap.b32 d, a, b, c", lambda a, b, c: (b << 32 | a) << c % 32 >> 32),
         ("shf.r.clamp.b32 d, a, b, c", lambda a, b, c: (b << 32 | a) >> min(c, 32)),
         ("prmt.b32 d, a, b, c", permuted),
+        (
+            "dp4a.s32.u32 d, a, b, c",
+            lambda a, b, c: c + sum(signed(a >> 8 * i, 8) * (b >> 8 * i & 255) for i in range(4)),
+        ),
+        (
+            "dp2a.hi.u32.s32 d, a, b, c",
+            lambda a, b, c: c + sum((a >> 16 * i & 65535) * signed(b >> 16 + 8 * i, 8) for i in range(2)),
+        ),
         ("lop3.b32 d, a, b, c, 0xCA", lambda a, b, c: a & b | ~a & c),
         ("mad.hi.s32 d, a, b, c", lambda a, b, c: (signed(a) * signed(b) >> 32) + c),
         ("mul24.lo.s32 d, a, b", lambda a, b, c: signed(a, 24) * signed(b, 24)),

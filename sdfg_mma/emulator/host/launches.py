@@ -172,3 +172,5 @@ def _encode_tensor_map(
     tensor = TensorMap(data_type, address, *arrays, swizzle, fill)
     tensor.check()
     ctypes.memmove(into, tensor.encode(), tensor_map.SIZE)
+    if device := runtime.current_device():
+        device.counters.tensor_maps += 1

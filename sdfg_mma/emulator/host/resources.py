@@ -215,6 +215,11 @@ def _capture_status(runtime: Runtime, stream: int, into: int) -> None:
     runtime.checked("stream", stream)
 
 
+@entry("cudaThreadExchangeStreamCaptureMode")
+def _exchange_capture_mode(runtime: Runtime, mode: int) -> None:
+    put(mode, "i", 0)
+
+
 @entry("cudaEventCreate", "cudaEventCreateWithFlags")
 def _create_event(runtime: Runtime, into: int) -> None:
     runtime.create("event", into)
@@ -243,16 +248,19 @@ def _wait_for_event(runtime: Runtime, stream: int, event: int) -> None:
 @entry("cudaStreamSynchronize", "cudaStreamQuery")
 def _synchronize_stream(runtime: Runtime, stream: int) -> None:
     if device := runtime.current_device():
+        device.counters.host_waits += 1
         device.streams.synchronize_stream(runtime.checked("stream", stream))
 
 
 @entry("cudaEventSynchronize", "cudaEventQuery")
 def _synchronize_event(runtime: Runtime, event: int) -> None:
     if device := runtime.current_device():
+        device.counters.host_waits += 1
         device.streams.synchronize_event(runtime.checked("event", event))
 
 
 @entry("cudaDeviceSynchronize")
 def _synchronize_device(runtime: Runtime) -> None:
     if device := runtime.current_device():
+        device.counters.host_waits += 1
         device.streams.synchronize_device()

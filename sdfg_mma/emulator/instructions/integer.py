@@ -165,6 +165,20 @@ def permute_bytes(decoder: Decoder) -> Run:
     return decoder.elementwise(permute, kind, kind, kind, kind)
 
 
+@instruction("dp4a", "dp2a")
+def dot_product(decoder: Decoder) -> Run:
+    """Four bytes of b, or two of them, times the bytes or the halves of a."""
+    terms, first = (4, 0) if decoder.name == "dp4a" else (2, 2 * (decoder.need("lo", "hi") == "hi"))
+    left, right = decoder.type(), decoder.type()
+
+    def dot(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+        factors = np.ascontiguousarray(a).view(DTYPES[f"{left[0]}{32 // terms}"]).reshape(-1, terms)
+        others = np.ascontiguousarray(b).view(DTYPES[f"{right[0]}8"]).reshape(-1, 4)[:, first : first + terms]
+        return c + (factors.astype(np.int64) * others).sum(axis=1).astype(np.uint32)
+
+    return decoder.elementwise(dot, "u32", "u32", "u32", "u32")
+
+
 @instruction("lop3")
 def three_input_logic(decoder: Decoder) -> Run:
     kind = decoder.type()

@@ -38,3 +38,6 @@ constexpr auto Max(A first, Rest... rest) {
 
 template <class A, class B>
 constexpr auto bitwise_and(A left, B right) { return left & right; }
+
+template <class A, class B>
+constexpr auto bitwise_xor(A left, B right) { return left ^ right; }

@@ -16,9 +16,25 @@ SDFG_MMA_DEVICE T &at_byte(T *tile, unsigned offset) {
   return *reinterpret_cast<T *>(reinterpret_cast<Byte *>(tile) + offset);
 }
 
-// Adds in 32 bits, so that a K loop advances a descriptor with one instruction.
-SDFG_MMA_DEVICE uint64_t descriptor(uint64_t bits, const void *tiles, unsigned vectors) {
-  const uint32_t low = uint32_t(bits) + ((shared_address(tiles) & 0x3FFFF) >> 4) + vectors;
+// Keeps the compiler from taking a sum apart, and holding each term in a register.
+SDFG_MMA_DEVICE uint32_t whole(uint32_t sum) {
+  asm("" : "+r"(sum));
+  return sum;
+}
+
+// Hidden from the compiler, which would rather multiply each line's address out anew.
+template <class T>
+SDFG_MMA_DEVICE T *advanced(T *pointer, int64_t elements) {
+  asm("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(elements * int64_t(sizeof(T))));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// Adds in 32 bits, so that a K loop advances a descriptor with one instruction. In a cluster the upper bits of an
+// address number the block. Masking them in `origin` lets all descriptors with that origin share the work.
+SDFG_MMA_DEVICE uint64_t descriptor(uint64_t bits, const void *origin, const void *tiles, unsigned vectors) {
+  const uint32_t start = shared_address(origin), distance = static_cast<const char *>(tiles) - static_cast<const char *>(origin);
+  const uint32_t low = uint32_t(bits) + ((start & 0x3FFFF) >> 4) + (distance >> 4) + vectors;
   return bits >> 32 << 32 | low;
 }
 

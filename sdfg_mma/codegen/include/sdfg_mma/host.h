@@ -6,8 +6,8 @@
 
 #include <cstdint>
 #include <cstdio>
-#include <map>
-#include <vector>
+
+#include "kept.h"
 
 // An error recorded in the context stops our later launches, and DaCe raises it when the call returns.
 template <class Context>
@@ -44,9 +44,14 @@ static bool sdfg_mma_aligned(const T *base, int64_t offset, Sizes... sizes) {
   return aligned && reinterpret_cast<uintptr_t>(base + offset) % 16 == 0;
 }
 
-template <class Context, class T, class... Sizes>
-static CUtensorMap sdfg_mma_encode_in(Context *context, bool needed, unsigned box_lines, unsigned swizzle,
-                                      const T *base, int64_t offset, Sizes... sizes) {
+template <class State, class T, class... Sizes>
+static CUtensorMap sdfg_mma_encode_in(State *state, bool needed, unsigned box_lines, unsigned swizzle, const T *base,
+                                      int64_t offset, Sizes... sizes) {
+  auto *context = state->gpu_context;
+  auto &known = sdfg_mma_kept_by(state).tensor_maps;
+  const sdfg_mma_map_key key{reinterpret_cast<intptr_t>(base + offset), sizeof(T), box_lines, swizzle, sizes...};
+  if (const auto found = known.find(key); found != known.end()) return found->second;
+
   static const auto encode = [] {
     void *function = nullptr;
     cudaDriverEntryPointQueryResult status;
@@ -84,58 +89,54 @@ static CUtensorMap sdfg_mma_encode_in(Context *context, bool needed, unsigned bo
                                                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                                                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   sdfg_mma_require_in(context, encoded, "the driver could not encode a tensor map; it must support CUDA 12 or later");
+  if (known.size() == SDFG_MMA_MOST_TENSOR_MAPS) known.clear();
+  if (encoded) known.emplace(key, map);
   return map;
 }
 
-// ---- Workspace. A program's products take turns on a stream, so they share one buffer per stream and slot.
+// ---- GPU memory. A program's work takes turns on a stream, so a buffer is free for the next user at once.
 
-namespace {
+template <class State>
+static sdfg_mma_pointer sdfg_mma_grown_in(State *state, sdfg_mma_buffer &buffer, int64_t bytes) {
+  const bool grown = buffer.grow(bytes, state->gpu_context->streams[0], sdfg_mma_kept_by(state).outgrown);
+  sdfg_mma_require_in(state->gpu_context, grown, "no workspace could be allocated; free some GPU memory");
+  return {buffer.memory};
+}
 
-struct sdfg_mma_buffer {
-  void *memory = nullptr;
-  int64_t bytes = 0;
-  bool captured = false;  // a CUDA graph may hold its address, so it outlives its own growth
+template <class State>
+static sdfg_mma_stream_memory &sdfg_mma_memory_in(State *state) {
+  return sdfg_mma_kept_by(state).memory[state->gpu_context->streams[0]];
+}
 
-  template <class T>
-  operator T *() const { return static_cast<T *>(memory); }
-};
-
-struct sdfg_mma_workspaces {
-  std::map<std::pair<cudaStream_t, int>, sdfg_mma_buffer> current;
-  std::vector<void *> outgrown;
-
-  ~sdfg_mma_workspaces() {
-    for (const auto &entry : current) cudaFree(entry.second.memory);
-    for (void *memory : outgrown) cudaFree(memory);
-  }
-};
-
-}  // namespace
+template <class State>
+static sdfg_mma_pointer sdfg_mma_workspace_in(State *state, int slot, int64_t bytes) {
+  return bytes > 0 ? sdfg_mma_grown_in(state, sdfg_mma_memory_in(state).workspace[slot], bytes) : sdfg_mma_pointer{};
+}
 
 // With no bytes asked for, the operand itself.
 template <class State, class T>
-static sdfg_mma_buffer sdfg_mma_workspace_in(State *state, int slot, int64_t bytes, const T *base, int64_t offset) {
-  if (bytes == 0) return {const_cast<T *>(base + offset)};
-  if (!state->mma_workspaces) state->mma_workspaces = new sdfg_mma_workspaces;
-  auto &all = *static_cast<sdfg_mma_workspaces *>(state->mma_workspaces);
-  const cudaStream_t stream = state->gpu_context->streams[0];
-  sdfg_mma_buffer &buffer = all.current[{stream, slot}];
-  if (buffer.bytes < bytes) {
-    if (buffer.captured) all.outgrown.push_back(buffer.memory);
-    else if (buffer.memory) cudaFree(buffer.memory);  // waits for the kernels that still use it
-    void *memory = nullptr;
-    const bool allocated = cudaMalloc(&memory, bytes) == cudaSuccess;
-    sdfg_mma_require_in(state->gpu_context, allocated,
-                        "no workspace could be allocated; free GPU memory, and call once before capturing a graph");
-    buffer = {allocated ? memory : nullptr, allocated ? bytes : 0};
-  }
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  cudaStreamIsCapturing(stream, &capture);
-  buffer.captured |= capture != cudaStreamCaptureStatusNone;
-  return buffer;
+static sdfg_mma_pointer sdfg_mma_workspace_in(State *state, int slot, int64_t bytes, const T *base, int64_t offset) {
+  return bytes == 0 ? sdfg_mma_pointer{const_cast<T *>(base + offset)} : sdfg_mma_workspace_in(state, slot, bytes);
+}
+
+// The first free buffer whatever its size, so that a second call finds each as large as it needs it.
+template <class State>
+static sdfg_mma_pointer sdfg_mma_borrow(State *state, int64_t bytes) {
+  auto &buffers = sdfg_mma_memory_in(state).temporaries;
+  size_t number = 0;
+  while (number < buffers.size() && buffers[number].lent) ++number;
+  if (number == buffers.size()) buffers.emplace_back();
+  const sdfg_mma_pointer pointer = sdfg_mma_grown_in(state, buffers[number], bytes > 0 ? bytes : 1);
+  buffers[number].lent = pointer.memory != nullptr;
+  return pointer;
+}
+
+template <class State>
+static void sdfg_mma_give_back(State *state, const void *memory) {
+  for (auto &buffer : sdfg_mma_memory_in(state).temporaries) buffer.lent &= buffer.memory != memory;
 }
 
 // Python tasklets cannot name DaCe's state.
 #define sdfg_mma_require(...) sdfg_mma_require_in(__state->gpu_context, __VA_ARGS__)
-#define sdfg_mma_encode(...) sdfg_mma_encode_in(__state->gpu_context, __VA_ARGS__)
+#define sdfg_mma_encode(...) sdfg_mma_encode_in(__state, __VA_ARGS__)
 #define sdfg_mma_workspace(...) sdfg_mma_workspace_in(__state, __VA_ARGS__)

@@ -41,22 +41,30 @@ struct alignas(Count * sizeof(T)) Vector {
   T values[Count];
 };
 
-// Through plain words, since the compiler copies class types member by member.
+// Vectors move as plain words, since the compiler copies class types member by member.
+template <class T, int Count, int Bytes = Count * sizeof(T)>
+using Words = std::conditional_t<Bytes == 16, uint4, std::conditional_t<Bytes == 8, uint2,
+              std::conditional_t<Bytes == 4, uint32_t, Vector<T, Count>>>>;
+
 template <int Count, class T>
 SDFG_MMA_DEVICE Vector<T, Count> load(const T *from) {
-  constexpr int bytes = Count * sizeof(T);
-  using Words = std::conditional_t<bytes == 16, uint4, std::conditional_t<bytes == 8, uint2, Vector<T, Count>>>;
-  const Words words = *reinterpret_cast<const Words *>(from);
+  const auto words = *reinterpret_cast<const Words<T, Count> *>(from);
   Vector<T, Count> vector;
-  memcpy(&vector, &words, bytes);
+  memcpy(&vector, &words, sizeof words);
   return vector;
 }
 
 template <class T, int Count>
 SDFG_MMA_DEVICE void store(T *to, const Vector<T, Count> &vector) {
-  uint4 words;
+  Words<T, Count> words;
   memcpy(&words, &vector, sizeof words);
-  *reinterpret_cast<uint4 *>(to) = words;
+  *reinterpret_cast<Words<T, Count> *>(to) = words;
+}
+
+// Of values, where a conditional would choose between addresses and move registers to the stack.
+template <class T>
+SDFG_MMA_DEVICE Vector<T, 2> select(bool first, Vector<T, 2> one, Vector<T, 2> other) {
+  return {first ? T(one.values[0]) : T(other.values[0]), first ? T(one.values[1]) : T(other.values[1])};
 }
 
 template <class To, class From>

@@ -1,0 +1,96 @@
+"""The tables and the plot of docs/performance.md, from timing results. Losses are shown like wins."""
+
+import math
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+from xml.sax.saxutils import escape
+
+from benchmarks.gpu_check.targets import GROUPS, Group
+
+Result = dict[str, Any]
+_SECTION = re.compile(r"(<!-- results -->\n).*?(<!-- end of results -->)", re.DOTALL)
+_COLUMNS = {
+    "variant": "name",
+    "ours, us": "ours_us",
+    "TFLOP/s": "ours_tflops",
+    "cuBLAS, us": "cublas_us",
+    "over cuBLAS": "speed_over_cublas",
+    "over Triton": "speed_over_triton",
+    "spread": "spread",
+    "host, us": "host_us",
+}
+_LABEL_WIDTH, _DOUBLING, _ROW = 290, 110, 15  # pixels
+
+
+def write_page(results: list[Result], template: Path, folder: Path) -> None:
+    """Writes performance.md, which is `template` with a new section of results, and performance.svg."""
+    cards = ", ".join(dict.fromkeys(f"{result['card']} at commit {result['commit']}" for result in results))
+    parts = [
+        f"Measured on {cards}.",
+        _summary(results),
+        "![Our speed over cuBLAS's](performance.svg)",
+        _details(results),
+    ]
+    page = _SECTION.sub(lambda found: found[1] + "\n\n".join(parts) + "\n" + found[2], template.read_text())
+    (folder / "performance.md").write_text(page)
+    (folder / "performance.svg").write_text(_plot(results))
+
+
+def _table(rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
+
+
+def _summary(results: list[Result]) -> str:
+    rows = [["shapes", "cases", "geometric mean", "lowest", "target", "met"]]
+    for group in GROUPS.values():
+        if ratios := [result[group.figure] for result in results if result["group"] == group.name]:
+            mean, lowest = statistics.geometric_mean(ratios), min(ratios)
+            met = (
+                "" if group.mean is None else "yes" if mean >= group.mean and lowest >= (group.least or 0) else "**no**"
+            )
+            rows.append([group.name, str(len(ratios)), f"{mean:.3f}", f"{lowest:.3f}", _target(group), met])
+    return _table(rows)
+
+
+def _target(group: Group) -> str:
+    text = str(group.mean or "") + (f", none under {group.least}" if group.least else "")
+    return text + (" of a copy's bandwidth" if group.figure == "bandwidth_over_copy" else "")
+
+
+def _shape(result: Result) -> str:
+    return " x ".join(map(str, result["shape"]))
+
+
+def _details(results: list[Result]) -> str:
+    rows = [[_shape(result), *(str(result.get(key, "")) for key in _COLUMNS.values())] for result in results]
+    return _table([["M x N x K", *_COLUMNS], *rows])
+
+
+def _plot(results: list[Result]) -> str:
+    """A bar for each case, on a logarithmic axis that starts from parity."""
+    doublings = [math.log2(result["speed_over_cublas"]) for result in results]
+    low, high = math.floor(min(-0.5, *doublings)), math.ceil(max(0.5, *doublings))
+    parity, bottom = _LABEL_WIDTH - low * _DOUBLING, 40 + _ROW * len(results)
+    shapes = ['<rect width="100%" height="100%" fill="white"/>', _text(parity, 14, "our speed over cuBLAS's", "middle")]
+    for tick in range(low, high + 1):
+        x = parity + tick * _DOUBLING
+        shapes += [
+            f'<path d="M{x} 36V{bottom}" stroke="{"#ddd" if tick else "#333"}"/>',
+            _text(x, 31, f"{2.0**tick:g}", "middle"),
+        ]
+    for row, (result, length) in enumerate(zip(results, doublings, strict=True)):
+        y, end, colour = 40 + _ROW * row, parity + length * _DOUBLING, "#2a78b5" if length >= 0 else "#d9622b"
+        shapes += [
+            _text(_LABEL_WIDTH - 8, y + 10, f"{result['name']}, {_shape(result)}", "end"),
+            f'<path d="M{parity} {y + 6}H{end:.1f}" stroke="{colour}" stroke-width="11"/>',
+            _text(max(end, parity) + 4, y + 10, f"{result['speed_over_cublas']:.2f}", "start"),
+        ]
+    size = f'width="{parity + high * _DOUBLING + 40}" height="{bottom + 6}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11">'
+    return "\n".join([opening, *shapes, "</svg>\n"])
+
+
+def _text(x: float, y: float, text: str, anchor: str) -> str:
+    return f'<text x="{x:.0f}" y="{y}" text-anchor="{anchor}">{escape(text)}</text>'

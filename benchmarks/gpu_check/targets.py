@@ -1,0 +1,60 @@
+"""What is timed, and the speed over cuBLAS's that is aimed at on an H100."""
+
+import itertools
+from dataclasses import dataclass
+
+from sdfg_mma.arch.types import as_dtype
+from sdfg_mma.runtime.samples import Problem
+
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Group:
+    """`mean` is the target for the geometric mean over its shapes, and `least` that for each."""
+
+    name: str
+    shapes: tuple[Shape, ...]
+    mean: float | None = None
+    least: float | None = None
+    figure: str = "speed_over_cublas"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One binary for all sizes but the `constant` ones. `majors` has R or C for A and B; the result is row-major."""
+
+    dtype: str
+    majors: str
+    groups: tuple[Group, ...]
+    arch: str | None = None
+    result: str | None = None  # if not of the operands' type
+    precision: str = "full"
+    constant: str = ""
+
+    def problem(self, shape: Shape) -> Problem:
+        types = tuple(map(as_dtype, (self.dtype, self.dtype, self.result or self.dtype)))
+        return Problem(types, self.majors + "R", (*shape, 1), self.precision)
+
+
+_CUBE = ((4096,) * 3,)
+LARGE = Group("large", ((2048,) * 3, *_CUBE, (8192,) * 3, (8192, 14336, 4096), (8192, 4096, 14336)), 1.03, 0.95)
+ODD = Group("odd", ((4095,) * 3, (4097, 4099, 4093), (8192, 1152, 588), (2048, 50257, 768)), 2.0)
+SMALL = Group("skinny, deep, small", ((16, 8192, 8192), (128, 128, 65536), (512,) * 3, (1024,) * 3), 1.0)
+_MATRIX_VECTOR = Group("matrix-vector", ((4096, 1, 4096), (16384, 1, 16384)), 0.9, figure="bandwidth_over_copy")
+_VECTOR_MATRIX = Group("vector-matrix", ((1, 4096, 4096), (1, 16384, 16384)), 0.9, figure="bandwidth_over_copy")
+
+VARIANTS = {
+    f"{dtype}_{majors}": Variant(dtype, majors, (LARGE, ODD, SMALL) if majors == "RR" else (LARGE,))
+    for dtype, majors in itertools.product(("bf16", "f16"), ("RR", "RC", "CR", "CC"))
+} | {
+    "bf16_RR_sm_80": Variant("bf16", "RR", (Group("mma.sync", _CUBE),), "sm_80"),
+    "f64_RR": Variant("f64", "RR", (Group("float64", _CUBE, 1.0),)),
+    "f32_RR": Variant("f32", "RR", (Group("float32", _CUBE, 2.0),)),
+    "tf32_RC": Variant("f32", "RC", (Group("TF32", _CUBE, 0.95),), precision="fast"),
+    "int8_RC": Variant("int8", "RC", (Group("int8", _CUBE, 0.95),), result="int32"),
+    "fp8_RC": Variant("e4m3", "RC", (Group("fp8", _CUBE, 0.95),), result="bf16", precision="fast"),
+    "f32_matrix_vector": Variant("f32", "RR", (_MATRIX_VECTOR,), constant="N"),
+    "f32_vector_matrix": Variant("f32", "RR", (_VECTOR_MATRIX,), constant="M"),
+}
+GROUPS = {group.name: group for variant in VARIANTS.values() for group in variant.groups}

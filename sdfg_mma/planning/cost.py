@@ -1,0 +1,157 @@
+"""The cost model: how long a tiling takes, from the bytes that its tiles move and from how well they fill the GPU.
+
+Its rates are round figures for an H100, and serve only to rank. The same functions give numbers when a graph is
+expanded, and the code by which a graph of symbolic size chooses in each call.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from sdfg_mma.arch.gpus import GpuArch
+from sdfg_mma.arch.instructions import WARP
+from sdfg_mma.arch.swizzle import SECTOR_BYTES
+from sdfg_mma.arch.tiling import PIPELINED, VECTOR, WARP_SPECIALIZED, MmaTiling
+from sdfg_mma.planning.formulas import Number, least, most, rounded_up
+
+MOST_PARTS = 256
+# Bytes that one SM moves in a cycle.
+_SHARED_RATE, _LOAD_RATE, _STORE_RATE, _DRAM_RATE = 128, 48, 64, 12
+# Cycles.
+_LOAD_LATENCY, _DRAIN, _CLUSTER_START, _SECOND_KERNEL = 800, 300, 300, 4000
+_SHORTEST_PART = 4  # K blocks
+_SUMS_PER_ROUND = 1024  # elements that an SM adds the parts of at once
+
+Let = Callable[[str, Number], Number]  # names a value that is used again
+
+
+@dataclass(frozen=True)
+class Size:
+    """One call of a product."""
+
+    m: Number
+    n: Number
+    k: Number
+    count: Number
+    input_bytes: Number  # of A and B, over the whole batch
+    sms: Number
+    result_element_bytes: int
+
+    @property
+    def room(self) -> Number:
+        """The bytes that partial sums may take."""
+        return self.input_bytes // 2
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What the model expects of one tiling."""
+
+    tiling: MmaTiling
+    parts: Number
+    blocks: Number  # tiles of one thread block each, over all parts of K
+    rounds: Number  # tiles that the busiest SM gets
+    wave_slots: Number  # blocks that those rounds have room for
+    loaded_bytes: Number  # from L2, by all blocks
+    cycles: Number
+
+    @property
+    def wave_efficiency(self) -> float:
+        return float(self.blocks / self.wave_slots) if self.wave_slots else 1.0
+
+
+def as_is(name: str, value: Number) -> Number:
+    return value
+
+
+def parts_that_fill(tiling: MmaTiling, size: Size) -> Number:
+    """As many parts of K as there are idle SMs for."""
+    idle = _slots(tiling, size) // most(1, _tiles(tiling, size))
+    return parts_that_fit(tiling, size, least(idle, size.k // (_SHORTEST_PART * tiling.k_depth)))
+
+
+def parts_that_fit(tiling: MmaTiling, size: Size, wanted: Number) -> Number:
+    padding = SECTOR_BYTES // tiling.instruction.accumulator_type.bytes  # of each line of the partial sums, at most
+    one_part = size.count * (size.m * size.n + padding * most(size.m, size.n)) * _sum_bytes(tiling)
+    return most(1, least(wanted, tiling.k_parts, size.k // tiling.k_depth, size.room // most(1, one_part)))
+
+
+def estimate(arch: GpuArch, tiling: MmaTiling, size: Size, parts: Number = 1, let: Let = as_is) -> Estimate:
+    slots, tiles = _slots(tiling, size), _tiles(tiling, size) * parts
+    rounds = let("rounds", rounded_up(tiles, slots))
+    k_blocks = rounded_up(rounded_up(size.k, tiling.k_depth), parts)
+    loaded = let("loaded", _loaded_bytes(tiling, size))
+    loads = let("loads", most(loaded // _LOAD_RATE, _LOAD_LATENCY // max(1, tiling.stages - 1)))
+    loop = let("loop", k_blocks * _side_by_side(_issue_cycles(arch, tiling), loads))
+
+    store = _store_cycles(tiling, size)
+    on_sms = rounds * most(loop, store) + store if _stores_overlap(arch, tiling) else rounds * (loop + store)
+    result = size.count * size.m * size.n
+    in_memory = let("in_memory", (size.input_bytes + result * size.result_element_bytes) // (_DRAM_RATE * size.sms))
+    cycles = _side_by_side(let("on_sms", on_sms), in_memory) + (_CLUSTER_START if tiling.cluster_size > 1 else 0)
+    if parts != 1:
+        traffic = 2 * parts * result * _sum_bytes(tiling) // (_LOAD_RATE * size.sms)
+        cycles += _SECOND_KERNEL + traffic + result // (_SUMS_PER_ROUND * size.sms) * _LOAD_LATENCY
+    blocks, wave_slots = tiles * tiling.cluster_size, rounds * slots * tiling.cluster_size
+    return Estimate(tiling, parts, blocks, rounds, wave_slots, blocks * k_blocks * loaded, cycles)
+
+
+def best_estimate(arch: GpuArch, tiling: MmaTiling, size: Size) -> Estimate:
+    """With K whole, or in parts if the tiling allows that and it is faster."""
+    options = (estimate(arch, tiling, size, parts) for parts in sorted({1, parts_that_fill(tiling, size)}))
+    return min(options, key=lambda one: one.cycles)
+
+
+def _side_by_side(one: Number, other: Number) -> Number:
+    """Two things that overlap, though never perfectly."""
+    return most(one, other) + least(one, other) // 8
+
+
+def _tiles(tiling: MmaTiling, size: Size) -> Number:
+    rows, columns = tiling.cluster_shape
+    return size.count * rounded_up(size.m, rows) * rounded_up(size.n, columns)
+
+
+def _slots(tiling: MmaTiling, size: Size) -> Number:
+    """Clusters that run at full speed together. The vector loop needs two blocks to keep an SM's loads under way."""
+    return 2 * size.sms if tiling.main_loop == VECTOR else most(1, size.sms // tiling.cluster_size)
+
+
+def _loaded_bytes(tiling: MmaTiling, size: Size) -> Number:
+    """By one block for one K block. The overhang of a tile is not read, and a cluster shares its loads."""
+    (rows, columns), (down, across), (a_planes, b_planes) = tiling.block_shape, tiling.cluster, tiling.planes
+    lines = least(rows // across, size.m) * a_planes + least(columns // down, size.n) * b_planes
+    return lines * (tiling.k_depth * tiling.instruction.input_type.bytes)
+
+
+def _issue_cycles(arch: GpuArch, tiling: MmaTiling) -> int:
+    """For one K block: the multiply-adds, or their reads of shared memory if those take longer."""
+    instruction, (rows, columns), element = tiling.instruction, tiling.wave_shape, tiling.instruction.input_type.bytes
+    if not instruction.tensor_cores:
+        rate = WARP * 4 // max(1, element // 4)
+    else:
+        rate = arch.half_rate // 16 if element == 8 else 2 * arch.half_rate // element
+    multiplying = math.prod(tiling.block_shape) * tiling.k_depth * len(tiling.terms) // max(1, rate)
+    if instruction.reads_shared_memory:  # each instruction reads its own operands
+        lines = math.prod(tiling.wave_tile) * (instruction.m + instruction.n) * len(tiling.terms)
+    else:
+        lines = (rows * tiling.planes[0] + columns * tiling.planes[1]) * tiling.is_tuned
+    return max(multiplying, tiling.tile_waves * lines * tiling.k_depth * element // _SHARED_RATE)
+
+
+def _store_cycles(tiling: MmaTiling, size: Size) -> int:
+    """From one tile's last multiply-add to the next one's first. Only a producer loads ahead meanwhile."""
+    rate = min(_STORE_RATE, tiling.tile_waves * tiling.instruction.threads // 4)
+    refill = 0 if tiling.main_loop == WARP_SPECIALIZED else _LOAD_LATENCY
+    return math.prod(tiling.block_shape) * size.result_element_bytes // rate + _DRAIN + refill
+
+
+def _stores_overlap(arch: GpuArch, tiling: MmaTiling) -> bool:
+    """Whether another tile has the tensor cores while one is stored."""
+    registers = tiling.threads * tiling.registers
+    has_twin = 2 * tiling.shared_bytes <= arch.shared_bytes and 2 * registers <= arch.registers
+    return tiling.ping_pong or (tiling.main_loop == PIPELINED and has_twin)
+
+
+def _sum_bytes(tiling: MmaTiling) -> int:
+    return int(tiling.instruction.accumulator_type.bytes)

@@ -1,0 +1,60 @@
+"""The legal tilings of a product, in the cost model's order."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from sdfg_mma.arch.gpus import GpuArch
+from sdfg_mma.arch.tiling import MmaTiling
+from sdfg_mma.planning.cost import Estimate, Size, best_estimate
+from sdfg_mma.planning.tilings import LARGE, Wishes, legal_tilings, likely
+from sdfg_mma.product.product import Product
+from sdfg_mma.tables import as_table
+
+Probe = tuple[int, int, int, int]  # stand-ins for a symbolic M, N, K and count
+LARGE_PROBE = (LARGE, LARGE, LARGE, 1)
+
+
+class Ranking(Sequence[Estimate]):
+    """The fastest first. Prints as a table of the figures that decide."""
+
+    def __init__(self, arch: GpuArch, tilings: Sequence[MmaTiling], size: Size) -> None:
+        self.size = size
+        self._estimates = sorted((best_estimate(arch, one, size) for one in tilings), key=lambda one: one.cycles)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._estimates[index]
+
+    def __len__(self) -> int:
+        return len(self._estimates)
+
+    @property
+    def tilings(self) -> list[MmaTiling]:
+        """Each with the parts of K that it takes at this size."""
+        return [dataclasses.replace(one.tiling, k_parts=one.parts) for one in self]
+
+    def __repr__(self) -> str:
+        size, rows = self.size, [("tiling", "blocks", "rounds", "wave efficiency", "loads", "modelled time")]
+        for tiling, one in zip(self.tilings, self, strict=True):
+            figures = f"{one.wave_efficiency:.0%}", f"{one.loaded_bytes / 1e6:.1f} MB"
+            slowdown = f"{one.cycles / max(1, self[0].cycles):.2f}"
+            rows.append((str(tiling), str(one.blocks), str(one.rounds), *figures, slowdown))
+        times = f", {size.count} times," if size.count != 1 else ""
+        return f"{size.m} x {size.n} x {size.k}{times} on {size.sms} SMs\n{as_table(rows)}"
+
+
+def size_of(arch: GpuArch, product: Product, probe: Probe = LARGE_PROBE) -> Size:
+    """On the flagship card, with the probe's values for whatever has no constant bound."""
+    m, n, k, count = map(likely, (product.m, product.n, product.k, product.count), probe)
+    a, b = (likely(operand.count, count) * operand.dtype.bytes for operand in (product.a, product.b))
+    return Size(m, n, k, count, (a * m + b * n) * k, arch.sm_count, product.y.dtype.bytes)
+
+
+def rank(arch: GpuArch, product: Product, wishes: Wishes, *, only_direct: bool = False) -> Ranking:
+    """Symbolic sizes are taken to be large."""
+    return Ranking(arch, legal_tilings(arch, product, wishes, only_direct=only_direct), size_of(arch, product))
+
+
+def direct_tiling(arch: GpuArch, product: Product, precision: str = "full") -> MmaTiling:
+    """Serves any sizes and strides."""
+    return rank(arch, product, Wishes(precision=precision), only_direct=True).tilings[0]
