@@ -13,6 +13,7 @@ from sdfg_mma.arch import KNOWN_ARCHS, SM_80, SM_90
 from sdfg_mma.arch.fragment_layout import LANE, MOVE
 from sdfg_mma.arch.instructions import scalar, streaming
 from sdfg_mma.arch.swizzle import SwizzledTile
+from sdfg_mma.codegen.printing import narrow
 
 K16, K8 = (SM_80.instruction("float16", (16, 8, k)) for k in (16, 8))
 WGMMA = SM_90.instruction("float16", (64, 256, 16))
@@ -33,6 +34,12 @@ EVERY_LAYOUT = dict.fromkeys(layout for one in RECORDS for layout in (one.a, one
 def test_a_layout_gives_every_element_its_holders(layout):
     places = [place(layout, lane, value) for lane in range(layout.threads) for value in range(layout.values)]
     assert sorted(places) == sorted(layout.copies * list(itertools.product(*map(range, layout.shape))))
+
+
+def test_a_remainder_that_sympy_has_squared_is_never_printed():
+    with pytest.raises(MmaError, match="squared"):
+        narrow(16 * ((MOVE % 4) ** 2 % 4))
+    assert "N" in narrow(dace.symbol("N") ** 2)
 
 
 def test_layouts_follow_the_ptx_manual():

@@ -153,7 +153,8 @@ def test_a_file_of_a_later_format_is_never_replaced(tuning_file):
 
 def test_a_file_of_format_1_still_opens(tuning_file):
     tuning_file.write_text("""{"format": 1, "winners": [
-      {"card": "emulator", "types": "float16 x float16 -> float32, full", "layout": "RRR", "size_class": [128, 128, 64, 1],
+      {"card": "emulator", "types": "float16 x float16 -> float32, full", "layout": "RRR",
+       "size_class": [128, 128, 64, 1],
        "tiling": {"instruction": "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16", "wave_tile": [1, 1],
                   "warps": [3, 1], "k_depth": 64, "stages": 4, "cluster": [1, 1], "main_loop": "warp_specialized",
                   "k_warps": 1, "k_parts": 2, "ping_pong": false, "planes": [1, 1]}}]}""")

@@ -29,8 +29,8 @@ class MemoryTarget(TargetCodeGenerator):
         if borrows or any(MmaHost.full_class_path() in tasklet.environments for tasklet in tasklets):
             self._cuda = self.dispatcher.get_array_dispatcher(_GLOBAL)
             self.dispatcher.register_array_dispatcher(_GLOBAL, self)
-            frame.targets.add(self._cuda)
-            self.dispatcher.used_targets.add(self._cuda)
+            frame.targets |= {self, self._cuda}  # DaCe insists that the two sets end up equal
+            self.dispatcher.used_targets.update({self, self._cuda})
 
     def declare_array(self, *arguments: Any) -> None:
         self._cuda.declare_array(*arguments)

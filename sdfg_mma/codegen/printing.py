@@ -5,6 +5,7 @@ import sympy
 from dace.symbolic import DaceSympyPrinter
 
 from sdfg_mma.arch.types import is_complex, is_integer
+from sdfg_mma.errors import MmaError
 from sdfg_mma.product.extents import Extent, exact
 
 
@@ -21,6 +22,12 @@ class _IntegerPrinter(DaceSympyPrinter):
 
     def _print_ceiling(self, rounded: sympy.ceiling) -> str:
         return "int_ceil({}, {})".format(*map(self._print, rounded.args[0].as_numer_denom()))
+
+    def _print_Pow(self, power: sympy.Pow) -> str:
+        # SymPy 1.14 turns (c * (x % m)) % n into (c * (x % m) ** 2) % n. No position of ours holds such a square.
+        if isinstance(power.base, sympy.Mod) and all(one.name[0] == "_" for one in power.free_symbols):
+            raise MmaError(f"SymPy has squared the remainder in {power}; take remainders of sums only.")
+        return str(super()._print_Pow(power))
 
 
 def narrow(value: Extent) -> str:

@@ -47,9 +47,9 @@ class Addressing:
     def shared_address_past(self, own: Pair, shift: Pair) -> str:
         """That of a thread's own position plus a shift that all share. Whole periods of it become an immediate."""
         assert self.tile is not None
-        rest = [sympy.Mod(step, period) for step, period in zip(shift, self.tile.period, strict=True)]
-        position = (origin + place + step for origin, place, step in zip(self._origin, own, rest, strict=True))
-        periods = self.tile.linear_offset(shift[0] - rest[0], shift[1] - rest[1])
+        whole = [period * (step // period) for step, period in zip(shift, self.tile.period, strict=True)]
+        position = (self._origin[axis] + own[axis] + shift[axis] - whole[axis] for axis in (0, 1))
+        periods = self.tile.linear_offset(*whole)
         start = f"sdfg_mma::shared_address({self.connector}) + {self.connector}_tile"
         return f"{start} + sdfg_mma::whole({narrow(self.tile.offset(*position))}) + {narrow(periods)}"
 

@@ -18,7 +18,7 @@ MOST_PARTS = 256
 # Bytes that one SM moves in a cycle.
 _SHARED_RATE, _LOAD_RATE, _STORE_RATE, _DRAM_RATE = 128, 48, 64, 12
 # Cycles.
-_LOAD_LATENCY, _DRAIN, _CLUSTER_START, _SECOND_KERNEL = 800, 300, 300, 4000
+_LOAD_LATENCY, _DRAIN, _START, _CLUSTER_START, _SECOND_KERNEL = 800, 300, 100, 400, 4000
 _SHORTEST_PART = 4  # K blocks
 _SUMS_PER_ROUND = 1024  # elements that an SM adds the parts of at once
 
@@ -88,7 +88,7 @@ def estimate(arch: GpuArch, tiling: MmaTiling, size: Size, parts: Number = 1, le
     on_sms = rounds * most(loop, store) + store if _stores_overlap(arch, tiling) else rounds * (loop + store)
     result = size.count * size.m * size.n
     in_memory = let("in_memory", (size.input_bytes + result * size.result_element_bytes) // (_DRAM_RATE * size.sms))
-    cycles = _side_by_side(let("on_sms", on_sms), in_memory) + (_CLUSTER_START if tiling.cluster_size > 1 else 0)
+    cycles = _side_by_side(let("on_sms", on_sms), in_memory) + (_CLUSTER_START if tiling.cluster_size > 1 else _START)
     if parts != 1:
         traffic = 2 * parts * result * _sum_bytes(tiling) // (_LOAD_RATE * size.sms)
         cycles += _SECOND_KERNEL + traffic + result // (_SUMS_PER_ROUND * size.sms) * _LOAD_LATENCY

@@ -25,9 +25,9 @@ SDFG_MMA_DEVICE uint32_t whole(uint32_t sum) {
 // Hidden from the compiler, which would rather multiply each line's address out anew.
 template <class T>
 SDFG_MMA_DEVICE T *advanced(T *pointer, int64_t elements) {
-  asm("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(elements * int64_t(sizeof(T))));
-  __builtin_assume(__isGlobal(pointer));
-  return pointer;
+  uint64_t address = __cvta_generic_to_global(pointer);
+  asm("add.s64 %0, %0, %1;" : "+l"(address) : "l"(elements * int64_t(sizeof(T))));
+  return static_cast<T *>(__cvta_global_to_generic(address));
 }
 
 // Adds in 32 bits, so that a K loop advances a descriptor with one instruction. In a cluster the upper bits of an
