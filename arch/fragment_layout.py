@@ -45,6 +45,12 @@ class FragmentLayout:
         row, column = (sympy.sympify(sympy.sympify(index).xreplace(point)) for index in (self.row, self.column))
         return row, column
 
+    @property
+    def is_additive(self) -> bool:
+        """Whether each position is that of the lane's first value plus that of the first lane's value."""
+        parts = zip(self.position(LANE, VALUE), self.position(LANE, 0), self.position(0, VALUE), strict=True)
+        return all(sympy.expand(whole - own - shift) == 0 for whole, own, shift in parts)
+
     def transposed(self) -> "FragmentLayout":
         return dataclasses.replace(self, shape=self.shape[::-1], row=self.column, column=self.row)
 

@@ -56,7 +56,8 @@ class SwizzledTile:
     @property
     def period(self) -> tuple[int, int]:
         """The rows and the columns after which the permutation repeats."""
-        return (PATTERN_LINES, self.panel_width) if self.contiguous_axis else (self.panel_width, PATTERN_LINES)
+        lines = WIDEST_SWIZZLE // self.atom
+        return (lines, self.panel_width) if self.contiguous_axis else (self.panel_width, lines)
 
     def descriptor_bits(self, k_axis: int) -> int:
         """A wgmma matrix descriptor for this tile, less its address."""

@@ -42,7 +42,7 @@ def test_each_gpu_multiplies_each_kind_of_type(arch):
     assert "direct" not in our_kernels(run)
     for entry in run.report:
         assert entry.tensor_cores == (arch.name != "sm_75" or entry.name in ("float16", "int8"))
-        assert run.counters.instructions[entry.instruction.ptx]
+        assert any(run.counters.instructions[tiling.instruction.ptx] for tiling in entry.variants)
     assert bool(executed(run, "cp.async")) == arch.async_copies
     for kernel in run.kernels:
         assert f".target sm_{arch.target}" in kernel.ptx

@@ -205,5 +205,6 @@ def test_equal_products_each_follow_the_stream_of_their_operands():
     sdfg_mma.optimize(sdfg := twins.to_sdfg(), "sm_80", strict=True)
     with dace.config.set_temporary("compiler", "cuda", "backend", value="cuda"):
         host = next(code.clean_code for code in sdfg.generate_code() if code.title == "Frame")
-    launches = re.findall(r"launch_\w+_pipelined_\d+\((\S+streams\[\d\]),.*\s+.*\s+.*StreamSynchronize\(\1", host)
+    pattern = r"launch_\w+_pipelined_128x256_\d+\((\S+streams\[\d\]),(?:(?!launch_).)*?StreamSynchronize\(\1"
+    launches = re.findall(pattern, host, re.DOTALL)
     assert len(set(launches)) == 2  # and each has finished with the shared workspace when it returns

@@ -118,7 +118,7 @@ def test_extents_that_share_a_constant(arch):
 def test_without_a_tiling_the_graph_does_not_depend_on_the_sizes():
     small, large = (expand(size, size, size, arch="sm_90", tiling=None) for size in (100, 10**6 + 1))
     assert [node.label for node in nodes_of(small)] == [node.label for node in nodes_of(large)]
-    assert len(sdfg_mma.k_loops(large)) == 1 and nodes_of(large)[0].tiling == nodes_of(small)[0].tiling
+    assert len(sdfg_mma.k_loops(large)) == 1 and nodes_of(large)[0].tilings == nodes_of(small)[0].tilings
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ _EXTENTS = ("_rows", "_columns")
 
 
 def declare_position(row: Extent, column: Extent) -> str:
-    return f"const int {ROW} = {narrow(row)}, {COLUMN} = {narrow(column)};"
+    return f"[[maybe_unused]] const int {ROW} = {narrow(row)}, {COLUMN} = {narrow(column)};"
 
 
 class Addressing:
@@ -45,13 +45,21 @@ class Addressing:
         return f"sdfg_mma::shared_address({self.connector}) + {self._swizzled_offset()}"
 
     def shared_address_past(self, own: Pair, shift: Pair) -> str:
+        return f"sdfg_mma::shared_address({self.connector}) + {self._offset_past(own, shift)}"
+
+    def element_past(self, own: Pair, shift: Pair, k_axis: int) -> str:
+        """The window's start along K counts as a shift too, since it is a constant in an unrolled loop."""
+        top, left = (self._origin[axis] * int(axis == k_axis) for axis in (0, 1))
+        own, shift = (own[0] - top, own[1] - left), (shift[0] + top, shift[1] + left)
+        return f"sdfg_mma::at_byte({self.connector}, {self._offset_past(own, shift)})"
+
+    def _offset_past(self, own: Pair, shift: Pair) -> str:
         """That of a thread's own position plus a shift that all share. Whole periods of it become an immediate."""
         assert self.tile is not None
         whole = [period * (step // period) for step, period in zip(shift, self.tile.period, strict=True)]
         position = (self._origin[axis] + own[axis] + shift[axis] - whole[axis] for axis in (0, 1))
         periods = self.tile.linear_offset(*whole)
-        start = f"sdfg_mma::shared_address({self.connector}) + {self.connector}_tile"
-        return f"{start} + sdfg_mma::whole({narrow(self.tile.offset(*position))}) + {narrow(periods)}"
+        return f"{self.connector}_tile + sdfg_mma::whole({narrow(self.tile.offset(*position))}) + {narrow(periods)}"
 
     def unswizzled_offset(self, row: Extent, column: Extent) -> str:
         """Bytes from the container's start, as TMA and wgmma count them."""

@@ -6,6 +6,7 @@ from dace import properties
 from dace.symbolic import bitwise_xor
 
 from sdfg_mma.arch.fragment_layout import COLUMNS, LANE, MOVE, REGISTER_BYTES, VALUE, MatrixMoves
+from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES, WIDEST_SWIZZLE
 from sdfg_mma.arch.types import holds
 from sdfg_mma.codegen.printing import inline_ptx, narrow, placeholders, unrolled
@@ -86,7 +87,12 @@ class FragmentLoad(_FragmentTransfer):
             return self._load_matrices(fragments, memory, moves)
         if self.in_vectors:
             return self._load_vectors(fragments, memory)
-        value = self._converted(memory.element, fragments)
+        element, layout = memory.element, self.layout(fragments)
+        if (
+            memory.tile is not None and self.operand in K_AXES and layout.is_additive
+        ):  # else each address would take a register
+            element = memory.element_past(layout.position(LANE, 0), layout.position(0, VALUE), K_AXES[self.operand])
+        value = self._converted(element, fragments)
         if any(self.clips):
             value = f"{self.inside()} ? {value} : sdfg_mma::convert<{fragments.desc.dtype.ctype}>(0.0f)"
         return self._each_value(fragments, f"{fragments.element('_fragments', VALUE)} = {value};")

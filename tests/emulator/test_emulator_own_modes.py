@@ -45,7 +45,9 @@ def test_configurations_use_pinned_modes(name):
     run, tiling = sdfg_mma.compile(configuration.expand(), device="emulator"), configuration.tiling
     ragged = (*(side + 8 for side in tiling.cluster_shape), tiling.k_depth * (tiling.stages + 1) + 8)
     ragged = tuple(max(size, 144 * configuration.packs) for size in ragged)  # or packing would not pay
-    for sizes, skews in ((ragged, (0, 0, 0)), ((33, 17, 29), (0, 0, 1)), ((33, 17, 29), (1, 1, 1))):
+    cases = [(ragged, (0, 0, 0)), ((33, 17, 29), (0, 0, 1)), ((33, 17, 29), (1, 1, 1))]
+    cases += [((264, 264, tiling.k_depth), (0, 0, 0))] * (tiling.k_parts > 1)  # too short a K to be split
+    for sizes, skews in cases:
         operands = Operands(configuration, sizes, np.random.default_rng(0), skews)
         run(**operands.arguments)
         operands.check()
@@ -55,8 +57,9 @@ def test_configurations_use_pinned_modes(name):
 
 @pytest.mark.parametrize("arch", KNOWN_ARCHS, ids=str)
 def test_default_kernels_use_pinned_modes(arch):
-    run, random, calls = sdfg_mma.compile(default_product, arch=arch, device="emulator"), np.random.default_rng(0), []
-    for m, n, k in ((264, 272, 328), (33, 17, 29)):
+    run = sdfg_mma.compile(default_product, arch=arch, device=sdfg_mma.Emulator(sm_count=2))
+    random, calls = np.random.default_rng(0), []
+    for m, n, k in ((264, 272, 328), (33, 17, 29), (256, 256, 1024), (512, 256, 128), (128, 128, 256), (128, 64, 256)):
         a, b = (aligned(random.integers(-2, 3, shape).astype("e")) for shape in ((m, k), (k, n)))
         c = aligned(np.full((m, n), np.nan, "e"))
         run(A=a, B=b, C=c)

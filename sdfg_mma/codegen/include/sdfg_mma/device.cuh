@@ -53,8 +53,10 @@ SDFG_MMA_DEVICE void copy_async(uint32_t to, const void *from) {
 template <class T>
 SDFG_MMA_DEVICE void copy_now(T *to, const T *from, int bytes = 16) {
   constexpr int count = 16 / sizeof(T);
-  if (bytes == 16) *reinterpret_cast<uint4 *>(to) = *reinterpret_cast<const uint4 *>(from);
-  else for (int i = 0; i < count; ++i) to[i] = i * int(sizeof(T)) < bytes ? from[i] : convert<T>(0);
+  Vector<T, count> vector;
+  if (bytes == 16) vector = load<count>(from);
+  else for (int i = 0; i < count; ++i) vector.values[i] = i * int(sizeof(T)) < bytes ? from[i] : convert<T>(0);
+  store(to, vector);
 }
 
 // ---- mbarriers
