@@ -39,6 +39,9 @@ class GpuArch:
             raise MmaError(f"The instructions of {self} must be MmaInstruction records: take them from a descriptor.")
         if not re.fullmatch(r"\d+[a-z]?", str(self.target)):
             raise MmaError(f"The target of {self} is {self.target!r}: use nvcc's name less 'sm_', such as '90a'.")
+        for name in ("sm_count", "half_rate"):
+            if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
+                raise MmaError(f"The {name} of {self} is {getattr(self, name)!r}: pass a positive integer.")
         if self.warp_size != WARP:
             raise MmaError(f"The warp_size of {self} is {self.warp_size}: PTX has only warps of {WARP} threads.")
 

@@ -60,7 +60,9 @@ def test_a_users_own_descriptor_survives_saving():
     assert (c == 16).all() and our_kernels(run) == ["pipelined"] and ".target sm_86" in run.kernels[0].ptx
 
 
-@pytest.mark.parametrize("change", [{"target": "sm_80"}, {"instructions": ["mma"]}, {"warp_size": 64}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{"target": "sm_80"}, {"instructions": ["mma"]}, {"warp_size": 64}, {"sm_count": 0}], ids=str
+)
 def test_a_bad_descriptor(change):
     with pytest.raises(MmaError, match=next(iter(change))):
         dataclasses.replace(get_arch("sm_80"), **change)

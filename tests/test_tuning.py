@@ -17,7 +17,7 @@ from sdfg_mma.passes.options import Options
 from sdfg_mma.runtime import tuning
 from sdfg_mma.runtime.program import expand_for_call
 from sdfg_mma.runtime.samples import Problem, Samples
-from sdfg_mma.runtime.tuning_file import load_winners, store_winners
+from sdfg_mma.runtime.tuning_file import check_writable, load_winners, store_winners
 
 SM_90, SIZES = get_arch(90), {"M": 100, "N": 72, "K": 40}
 KEY = "float16 x float16 -> float32, full", "RRR", (128, 128, 64, 1)
@@ -175,3 +175,17 @@ def test_writers_lose_nothing_of_each_other_and_a_failed_one_nothing_at_all(tuni
     with pytest.raises(MmaError, match="no space left"):
         store_winners("emulator", {KEY: UNUSUAL})
     assert tuning_file.read_bytes() == before
+
+
+@pytest.mark.parametrize("types", ["uint32 uint32 uint32", "uint64 uint64 uint64", "uint8 uint8 float16"])
+def test_a_right_result_of_integers_is_accepted(types):
+    samples = Samples(Problem(tuple(map(as_dtype, types.split())), "RRR", (9, 7, 1024, 1)), np)
+    a, b, y = samples.sets[0].values()
+    assert samples.is_right(lambda: np.copyto(y, a.astype(np.uint64) @ b.astype(np.uint64), "unsafe")) and y.any()
+
+
+def test_only_a_plain_file_is_replaced(tuning_file):
+    os.mkfifo(tuning_file)
+    with pytest.raises(MmaError, match="no plain file"):
+        check_writable()
+    assert tuning_file.is_fifo()

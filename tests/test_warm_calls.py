@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 from counting import our_kernels
 from oracle import arguments_for, check_call, plain_function
-from programs import ORACLES, PROGRAMS, K, M, N
+from programs import GPU, ORACLES, PROGRAMS, K, M, N
 
 import sdfg_mma
 from sdfg_mma import Emulator
+from sdfg_mma.passes.streams import drop_host_waits
 
 
 @dace.program
@@ -52,6 +53,28 @@ def test_nothing_is_allocated_encoded_or_waited_for(program, sizes, kernels):
     check_call(run, oracle, arguments)
     assert our_kernels(run) == kernels
     assert (run.counters.allocations, run.counters.host_waits, run.counters.tensor_maps) == (0, 0, 0)
+
+
+def test_a_scalar_on_the_gpu_is_borrowed_too():
+    @dace.program
+    def total(A: dace.float32[5, 7], r: dace.float32[1]):
+        r[0] = 2 * (A[0] @ A[1])
+
+    run = sdfg_mma.compile(total, arch="sm_80", device="emulator", fuse=False)
+    assert any(type(desc) is dace.data.Scalar and desc.storage == GPU for desc in run.sdfg.arrays.values())
+    for _ in range(2):
+        check_call(run, plain_function(total, {}), arguments_for(total, {}))
+    assert (run.counters.allocations, run.counters.host_waits) == (0, 0)
+
+
+def test_a_copy_from_the_hosts_stack_is_waited_for():
+    sdfg = dace.SDFG("upload")
+    sdfg.add_scalar("s", dace.float32)
+    sdfg.add_array("r", [1], dace.float32, GPU)
+    state = sdfg.add_state()
+    state.add_nedge(state.add_read("s"), state.add_write("r"), dace.Memlet("r[0]"))
+    drop_host_waits(sdfg)
+    assert not state.nosync
 
 
 def test_a_tensor_map_serves_only_its_own_address_and_shape():

@@ -59,10 +59,10 @@ class Check:
                 self._write_page()
 
     def _write_page(self) -> None:
-        """Only a whole run without failures replaces the manual's figures."""
+        """Only a run that has passed all correctness checks replaces the manual's figures."""
         manual = ROOT / "docs" / "performance.md"
         page.write_page(self._timings, manual, self.arguments.out)
-        if not self.failures and not self.arguments.only:
+        if not self.failures and not self.arguments.only and "correctness" in self.arguments.parts:
             page.write_page(self._timings, manual, manual.parent)
 
     def _names(self, part: str) -> list[str]:

@@ -20,6 +20,7 @@ _COLUMNS = {
     "over Triton": "speed_over_triton",
     "spread": "spread",
     "host, us": "host_us",
+    "wrong result": "wrong",
 }
 _LABEL_WIDTH, _DOUBLING, _ROW = 290, 110, 15  # pixels
 

@@ -29,12 +29,12 @@ def time_variant(variant: Variant) -> Iterator[dict[str, Any]]:
         for shape in group.shapes:
             samples = Samples(variant.problem(shape), cupy)
             contenders = _contenders(variant, run, samples)
-            for name, calls in contenders.items():
-                assert samples.is_right(calls[0]), f"{name} is wrong at {shape}"
+            wrong = [name for name, calls in contenders.items() if not samples.is_right(calls[0])]
+            assert "ours" not in wrong, f"ours is wrong at {shape}"
             if variant.constant:
                 contenders["copy"] = _copies(cupy, samples)
             host = {"host_us": round(_host_seconds(cupy, contenders["ours"][0]) * 1e6, 1)}
-            yield {"group": group.name} | figures(shape, interleaved(contenders)) | host
+            yield {"group": group.name} | figures(shape, interleaved(contenders)) | host | {"wrong": " ".join(wrong)}
 
 
 def rehearse_variant(variant: Variant) -> Iterator[dict[str, Any]]:

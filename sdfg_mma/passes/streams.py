@@ -37,11 +37,11 @@ def drop_host_waits(sdfg: dace.SDFG) -> None:
 
 def _is_temporary(desc: Any) -> bool:
     return (
-        type(desc) is data.Array
+        type(desc) in (data.Array, data.Scalar)
         and desc.transient
         and desc.storage == Storage.GPU_Global
         and desc.lifetime in (Lifetime.Scope, Lifetime.State, Lifetime.SDFG, Lifetime.Global)
-        and not (desc.pool or desc.start_offset)
+        and not (getattr(desc, "pool", False) or desc.start_offset)
     )
 
 
@@ -56,9 +56,10 @@ def _only_queues_work(state: dace.SDFGState, node: nodes.Node) -> bool:
         sources = [state.memlet_path(edge)[0].src for edge in state.in_edges(node) if not edge.data.is_empty()]
         copied = [source.desc(state.sdfg) for source in sources if isinstance(source, nodes.AccessNode)]
         desc = node.desc(state.sdfg)
-        return desc.storage == Storage.GPU_Global or (
-            isinstance(desc, data.Scalar) and not any(one.storage == Storage.GPU_Global for one in copied)
-        )
+        on_gpu = desc.storage == Storage.GPU_Global
+        # A copy from the host too must end within the call, while its source lives.
+        crosses = any((one.storage == Storage.GPU_Global) != on_gpu for one in copied)
+        return (on_gpu or isinstance(desc, data.Scalar)) and not crosses
     if isinstance(node, nodes.Tasklet):  # ours only look at addresses
         touched = [state.sdfg.arrays[edge.data.data] for edge in state.all_edges(node) if edge.data.data]
         is_arithmetic = not node.has_side_effects(state.sdfg) and all(

@@ -72,7 +72,7 @@ class Samples:
         self._stored = {}  # the last axis is the contiguous one
         for (name, sides), dtype, major in zip(_SHAPES.items(), problem.types, problem.layout, strict=True):
             shape = [extents[side] for side in ("P" * (extents["P"] != 1) + (sides if major == "R" else sides[::-1]))]
-            self._stored[name] = np.resize(_draw(rng, dtype, extents["K"], min(_DRAWN_VALUES, math.prod(shape))), shape)
+            self._stored[name] = np.resize(_draw(rng, dtype, problem, min(_DRAWN_VALUES, math.prod(shape))), shape)
         wanted = -(-_ROTATED_BYTES // sum(array.nbytes for array in self._stored.values()))
         count = 1 if library is np else min(_MOST_SETS, max(2, wanted))
         # As bytes, since CuPy can hold types that it cannot convert.
@@ -97,18 +97,22 @@ class Samples:
 
     @property
     def _tolerance(self) -> float:
-        """One rounding of the result, and the error of a long sum."""
+        """One rounding of the result, and the error of a sum that is truncated after every 16 products."""
         a, b, y = self._problem.types
         sum_bits = 8 if self._problem.precision == "fast" else significant_bits(common_type(a, b)) - 11
-        return 2.0 ** -significant_bits(y) + 2.0**-sum_bits
+        length = 1 if self._problem.precision == "fast" else max(1, self._problem.sizes[2] / 2**14)
+        return 2.0 ** -significant_bits(y) + length * 2.0**-sum_bits
 
     def _matrix(self, name: str, raw: Any) -> Any:
         array = raw.view(self._stored[name].dtype)
         return array if self._problem.layout["ABY".index(name)] == "R" else array.swapaxes(-1, -2)
 
 
-def _draw(rng: np.random.Generator, dtype: dace.typeclass, depth: int, count: int) -> np.ndarray:
-    """Normal values. Those of a floating type are scaled so that sums of their products stay near 1."""
+def _draw(rng: np.random.Generator, dtype: dace.typeclass, problem: Problem, count: int) -> np.ndarray:
+    """Normal values, scaled so that a floating result stays small, and an integer one exact in float64."""
     values: Any = rng.standard_normal(count) + (1j * rng.standard_normal(count) if is_complex(dtype) else 0)
-    values = (25 * values).astype(np.int8) if is_integer(dtype) else values * depth**-0.25
-    return np.asarray(values).astype(dtype.as_numpy_dtype())
+    scale = problem.sizes[2] ** -0.25
+    if not is_integer(dtype):
+        return np.asarray(values * scale).astype(dtype.as_numpy_dtype())
+    values = ((25 if is_integer(problem.types[2]) else 8 * scale) * values).clip(-127, 127).astype(np.int8)
+    return np.asarray(values if dtype.as_numpy_dtype().kind == "i" else abs(values)).astype(dtype.as_numpy_dtype())

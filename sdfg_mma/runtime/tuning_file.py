@@ -54,6 +54,8 @@ def check_writable() -> None:
 def store_winners(card: str, winners: Winners) -> None:
     """Replaces the file at once. What other processes have stored stays, and a damaged file is kept beside it."""
     path = tuning_path().resolve()
+    if path.exists() and not path.is_file():
+        raise MmaError(f"Cannot write the tuning file {path}, which is no plain file: point SDFG_MMA_TUNING elsewhere.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock"):

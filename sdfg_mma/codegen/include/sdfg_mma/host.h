@@ -105,7 +105,9 @@ static sdfg_mma_pointer sdfg_mma_grown_in(State *state, sdfg_mma_buffer &buffer,
 
 template <class State>
 static sdfg_mma_stream_memory &sdfg_mma_memory_in(State *state) {
-  return sdfg_mma_kept_by(state).memory[state->gpu_context->streams[0]];
+  static thread_local char own_stream;  // one handle stands for each thread's default stream
+  const cudaStream_t stream = state->gpu_context->streams[0];
+  return sdfg_mma_kept_by(state).memory[stream == cudaStreamPerThread ? static_cast<void *>(&own_stream) : stream];
 }
 
 template <class State>

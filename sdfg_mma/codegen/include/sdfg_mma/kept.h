@@ -53,7 +53,7 @@ struct sdfg_mma_stream_memory {
 
 struct sdfg_mma_kept {
   std::map<sdfg_mma_map_key, CUtensorMap> tensor_maps;
-  std::map<cudaStream_t, sdfg_mma_stream_memory> memory;
+  std::map<void *, sdfg_mma_stream_memory> memory;  // by stream
   std::vector<void *> outgrown;
 
   ~sdfg_mma_kept() {
