@@ -85,13 +85,7 @@ def _consume(g: KernelBuilder, ring: BarrierRing, wave: Extent, y_map: dace.Meml
     wave_corner = g.wave_corner(wave)
     with _own_tiles(g, ring, wave) as (row, column):
         sums = g.zeroed("accumulators")
-        (_sum_block_by_block if g.tiling.promotes else _sum_in_flight)(g, ring, sums, wave_corner)
-        if g.tiling.ping_pong:
-            ring.pass_turn(wave)
-        if not g.tiling.promotes:
-            g.add(AsyncWait, "wait_for_mma", queue="mma", pending=0, _accumulators=sums, _result=sums)
-            with g.branch("any_block", not g.plan.cuts_k or g.k_range[1] > g.k_range[0]):  # a part may be empty
-                ring.release_previous()
+        (_sum_block_by_block if g.tiling.promotes else _sum_in_flight)(g, ring, sums, wave_corner, wave)
         corner = row + wave_corner[0], column + wave_corner[1]
         redo_doubtful(g, sums, corner)
         if y_map is None:
@@ -120,17 +114,27 @@ def _own_tiles(g: KernelBuilder, ring: BarrierRing, wave: Extent) -> Iterator[Pa
         g.assign(turn, turn + 1)
 
 
-def _sum_in_flight(g: KernelBuilder, ring: BarrierRing, sums: Fragments, wave_corner: Pair) -> None:
-    """One K block's wgmmas are always under way, the last one's too when this ends."""
+def _sum_in_flight(g: KernelBuilder, ring: BarrierRing, sums: Fragments, wave_corner: Pair, wave: Extent) -> None:
+    """One K block's wgmmas are always under way. Code between the loop and the last wait made ptxas serialize them."""
+    first, stop = g.k_range
     with g.k_loop() as k_block:
         _start_k_block(g, ring, sums, wave_corner)
+        if g.tiling.ping_pong:
+            with g.branch("last_block", sympy.Eq(k_block + 1, stop)):
+                ring.pass_turn(wave)
         g.add(AsyncWait, "wait_for_previous_mma", queue="mma", pending=1)
-        with g.branch("previous_block", k_block > g.k_range[0]):
+        with g.branch("previous_block", k_block > first):
             ring.release_previous()
         ring.advance()
+    g.add(AsyncWait, "wait_for_mma", queue="mma", pending=0, _accumulators=sums, _result=sums)
+    with g.branch("any_block", not g.plan.cuts_k or stop > first):  # a part may be empty
+        ring.release_previous()
+    if g.tiling.ping_pong and g.plan.cuts_k:
+        with g.branch("no_block", stop <= first):
+            ring.pass_turn(wave)
 
 
-def _sum_block_by_block(g: KernelBuilder, ring: BarrierRing, sums: Fragments, wave_corner: Pair) -> None:
+def _sum_block_by_block(g: KernelBuilder, ring: BarrierRing, sums: Fragments, wave_corner: Pair, wave: Extent) -> None:
     """Each K block is summed on its own. While one warpgroup adds that up, the other has the tensor cores."""
     partial = g.zeroed("block_sums")
     with g.k_loop():
@@ -139,6 +143,8 @@ def _sum_block_by_block(g: KernelBuilder, ring: BarrierRing, sums: Fragments, wa
         ring.advance()
         ring.release_previous()
         g.add_into(sums, partial)
+    if g.tiling.ping_pong:
+        ring.pass_turn(wave)
 
 
 def _start_k_block(g: KernelBuilder, ring: BarrierRing, sums: Fragments, wave_corner: Pair) -> None:
