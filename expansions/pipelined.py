@@ -33,9 +33,10 @@ def launch_pipelined(host: GraphBuilder, plan: Plan) -> None:
     pipeline.load_fragments(0)
     # The steady loop tests no bounds. It leaves the last K blocks, and tiles at the result's edge, to the other.
     next_block = g.assign(g.symbol("next_k_block"), g.k_range[0])
-    with g.branch("inside", pipeline.is_inside), g.k_loop(stop=pipeline.whole_blocks - pipeline.ahead) as k_block:
-        _multiply_block(g, pipeline, accumulators, k_block, clipped=False)
-        g.assign(next_block, k_block + 1)
+    if all(map(plan.may_fill, "MNK", (*g.tiling.block_shape, g.tiling.stages * g.tiling.k_depth))):
+        with g.branch("inside", pipeline.is_inside), g.k_loop(stop=pipeline.whole_blocks - pipeline.ahead) as k_block:
+            _multiply_block(g, pipeline, accumulators, k_block, clipped=False)
+            g.assign(next_block, k_block + 1)
     with g.k_loop(start=next_block) as k_block:
         _multiply_block(g, pipeline, accumulators, k_block, clipped=True)
     pipeline.wait_for_copies(pending=0)

@@ -82,6 +82,11 @@ class Plan:
             clips[name] = bool(self.ragged) or not (promised or provably_multiple(extent, padded))
         return clips
 
+    def may_fill(self, extent: str, size: int) -> bool:
+        """Whether M, N or K can reach a size. DaCe refuses an unclipped window that provably does not fit."""
+        own = self._extents["MNK".index(extent)]
+        return not own.is_number or bool(own >= size)
+
     def window(self, role: str, corner: Pair, shape: Pair) -> Matrix:
         """A window of A or B."""
         return self.product.operand(role).window(corner, shape, self.clips_of(role))

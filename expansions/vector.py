@@ -43,6 +43,9 @@ def _has_vectors(plan: Plan, role: str) -> bool:
     side = "AB".index(role)
     if plan.tiling.instruction.shape[side] == 1 < plan.tiling.wave_tile[side] and plan.clips["MN"[side]]:
         return False  # some of its few vectors may be missing in every tile
+    span = plan.tiling.k_steps * plan.tiling.instruction.k
+    if not (plan.may_fill("MN"[side], plan.tiling.wave_shape[side]) and plan.may_fill("K", span)):
+        return False
     return run > 1 and alignment(matrix) != Aligned.NEVER
 
 

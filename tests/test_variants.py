@@ -176,3 +176,13 @@ def test_a_saved_graph_keeps_its_variants(tmp_path):
 def test_bad_parts_and_turns(fields, complaint):
     with pytest.raises(MmaError, match=complaint):
         dataclasses.replace(MmaTiling(instruction=get_arch(90).instructions[0]), **fields).check(90)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+@pytest.mark.parametrize("sizes", [(8, 8, K), (4, 4, K), (M, 3, 3), (2, N, 5), (8, N, 8), (M, N, 24)], ids=str)
+def test_constant_extents_below_a_tile_give_a_valid_graph(arch, dtype, sizes):
+    m, n, k = sizes
+    sdfg, _ = product_graph(shapes=((m, k), (k, n), (m, n)), types=[dtype] * 3)
+    assert sdfg_mma.optimize(sdfg, arch)[0].expanded
+    sdfg.validate()
