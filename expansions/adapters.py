@@ -19,14 +19,12 @@ def adapted(flat: Flattened, body: dace.SDFG) -> dace.SDFG:
     if not (flat.views or flat.copies_before or flat.copies_after):
         return body
     product, tensors, copies = flat.product, flat.contraction.tensors.values(), flat.copies_before + flat.copies_after
-    sizes = symbols_of(
-        size for tensor in tensors for part in (*tensor.ranges, tensor.desc.free_symbols) for size in part
-    )
+    sizes = symbols_of(size for tensor in tensors for size in tensor.sizes)
     symbols = {name: product.symbol_types.get(name, own) for name, own in sizes.items()}
     g = GraphBuilder("mma_operands", product, {name: body.symbols[name] for name in body.free_symbols} | symbols)
     for tensor in tensors:
         g.receive(tensor.name, tensor.desc)
-    owners: list[Matrix | Tensor] = [*product.inputs, product.y, *itertools.chain(*copies)]
+    owners: list[Matrix | Tensor] = [*product.inputs, *product.outputs, *itertools.chain(*copies)]
     for own in owners:
         if own.name not in g.sdfg.arrays:
             g.sdfg.add_datadesc(own.name, own.desc.clone())
@@ -40,8 +38,9 @@ def adapted(flat: Flattened, body: dace.SDFG) -> dace.SDFG:
 
 
 def _add_product(state: dace.SDFGState, flat: Flattened, body: dace.SDFG) -> None:
-    product, inputs = flat.product, {matrix.name: matrix for matrix in flat.product.inputs}
-    node = state.add_nested_sdfg(body, dict.fromkeys(inputs), {product.y.name: None}, debuginfo=product.debuginfo)
+    product = flat.product
+    inputs, outputs = ({operand.name: operand for operand in side} for side in (product.inputs, product.outputs))
+    node = state.add_nested_sdfg(body, dict.fromkeys(inputs), dict.fromkeys(outputs), debuginfo=product.debuginfo)
     node.no_inline = True
 
     for name, matrix in inputs.items():
@@ -49,10 +48,11 @@ def _add_product(state: dace.SDFGState, flat: Flattened, body: dace.SDFG) -> Non
         if viewed := flat.views.get(name):
             state.add_edge(state.add_access(viewed.name), None, access, "views", viewed.memlet)
         state.add_edge(access, None, node, name, matrix.memlet)
-    access = state.add_access(product.y.name)
-    if viewed := flat.views.get(product.y.name):
-        state.add_edge(access, "views", state.add_access(viewed.name), None, viewed.memlet)
-    state.add_edge(node, product.y.name, access, None, product.y.memlet)
+    for name, matrix in outputs.items():
+        access = state.add_access(name)
+        if viewed := flat.views.get(name):
+            state.add_edge(access, "views", state.add_access(viewed.name), None, viewed.memlet)
+        state.add_edge(node, name, access, None, matrix.memlet)
 
 
 def _add_copy(g: GraphBuilder, source: Tensor, target: Tensor) -> None:

@@ -16,6 +16,7 @@ from dace.symbolic import symstr
 from sdfg_mma.expansions.blocks import place
 from sdfg_mma.nodes import AlignmentTest, Block, Evaluate
 from sdfg_mma.nodes.addressing import MatrixBlock
+from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.extents import Extent, exact, symbols_of
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import Product
@@ -31,14 +32,14 @@ def as_argument(desc: data.Data) -> data.Data:
 class GraphBuilder:
     """Appends to a new SDFG around a product. Every block gets a state of its own."""
 
-    def __init__(self, name: str, product: Product, symbols: dict[str, dace.typeclass] | None = None) -> None:
-        """The graph takes the product's operands and symbols, unless it is given symbols of its own."""
-        self.sdfg, self.debuginfo = dace.SDFG(name), product.debuginfo
-        for symbol, dtype in (product.symbols if symbols is None else symbols).items():
+    def __init__(self, name: str, work: Product | Chain, symbols: dict[str, dace.typeclass] | None = None) -> None:
+        """The graph takes the work's operands and symbols, unless it is given symbols of its own."""
+        self.sdfg, self.debuginfo, self.work = dace.SDFG(name), work.debuginfo, work
+        for symbol, dtype in (work.symbols if symbols is None else symbols).items():
             self.sdfg.add_symbol(symbol, dtype)
-        self._reserved = {index.name for index, _ in product.batch}
-        for matrix in (*product.inputs, product.y) if symbols is None else ():
-            self.receive(matrix.name, matrix.desc)
+        self._reserved = {index.name for index, _ in work.batch} if isinstance(work, Product) else set()
+        for operand in (*work.inputs, *work.outputs) if symbols is None else ():
+            self.receive(operand.name, operand.desc)
         self._region: ControlFlowRegion = self.sdfg
         self._last: Any = None
         self._assignments: dict[str, str] = {}
@@ -177,6 +178,12 @@ class GraphBuilder:
         self._flush()
         self.sdfg.reset_cfg_list()
         return self.sdfg
+
+    def drop_unused_symbols(self) -> None:
+        declared, passed = dict(self.sdfg.symbols), self.sdfg.free_symbols
+        self.sdfg.symbols.clear()  # DaCe counts a declaration as a use
+        unused = passed - self.sdfg.free_symbols
+        self.sdfg.symbols.update({name: dtype for name, dtype in declared.items() if name not in unused})
 
     def _case(self, label: str, condition: CodeBlock | None) -> contextlib.AbstractContextManager[None]:
         region = ControlFlowRegion(label, sdfg=self.sdfg)

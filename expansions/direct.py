@@ -25,14 +25,14 @@ def compute_tile(g: KernelBuilder, tile: Extent) -> None:
     accumulators = g.zeroed("accumulators")
     with g.k_loop() as k_block, g.unrolled("k_step", tiling.k_steps) as k_step:
         depth = tiling.k_depth * k_block + k * k_step
-        a = _load_planes(g, "A", plan.window("A", (row, depth), (rows, k)))
-        b = _load_planes(g, "B", plan.window("B", (depth, column), (k, columns)))
+        a = load_planes(g, "A", plan.window("A", (row, depth), (rows, k)))
+        b = load_planes(g, "B", plan.window("B", (depth, column), (k, columns)))
         multiply(g, accumulators, a, b)
     redo_doubtful(g, accumulators, (row, column))
     store_directly(g, accumulators, (row, column))
 
 
-def _load_planes(g: KernelBuilder, role: str, window: Matrix) -> list[Fragments]:
+def load_planes(g: KernelBuilder, role: str, window: Matrix) -> list[Fragments]:
     registers, count = g.operand_fragments(role), g.plan.planes(role)
     planes = [Fragments.whole(*registers, plane) for plane in range(count)]
     for plane, fragments in enumerate(planes):

@@ -32,10 +32,10 @@ _LAUNCHERS = {
 }
 
 
-def host_graph(plan: Plan, remark: str = "", variants: Variants | None = None) -> dace.SDFG:
+def host_graph(plan: Plan, variants: Variants | None = None, remark: str = "") -> dace.SDFG:
     """Launches the plan's kernel or a variant's. A direct one stands in where a tuned one cannot serve."""
     host, variants = GraphBuilder("mma_product", plan.product), variants or Variants((plan.tiling,))
-    _add_check(host, plan, remark, variants)
+    _add_check(host, plan, variants).remark = remark
     plan = _with_signed_sizes(host, plan)
     variant, parts = _choose(host, plan, variants)
     plan, claimed = with_partial_sums(host, plan, parts) if parts != 1 else (plan, 0)
@@ -55,10 +55,10 @@ def host_graph(plan: Plan, remark: str = "", variants: Variants | None = None) -
     return host.finish()
 
 
-def block_graph(plan: Plan, remark: str = "") -> tuple[dace.SDFG, str]:
+def block_graph(plan: Plan) -> tuple[dace.SDFG, str]:
     """One thread block computes the whole product. Returns the graph and its symbol for the thread's index."""
     g = KernelBuilder(plan)
-    _add_check(g, plan, remark, Variants((plan.tiling,), explanation="Inside a kernel only the direct loop serves."))
+    _add_check(g, plan, Variants((plan.tiling,), explanation="Inside a kernel only the direct loop serves."))
     g.plan = _with_signed_sizes(g, plan)
     with g.loop("tile", g.let("tiles", g.plan.tiles)) as tile:
         compute_tile(g, tile)
@@ -111,17 +111,18 @@ def _with_signed_sizes(g: GraphBuilder, plan: Plan) -> Plan:
     return dataclasses.replace(plan, product=plan.product.substituted(signed)) if signed else plan
 
 
-def _add_check(g: GraphBuilder, plan: Plan, remark: str, variants: Variants) -> None:
+def _add_check(g: GraphBuilder, plan: Plan, variants: Variants) -> ProductCheck:
     product = plan.product
     sizes = {
         "extents": (product.m, product.n, product.k),
         "count": product.count,
         "workspace_bytes": packed_bytes(plan) + _most_partial_bytes(plan, variants),
     }
-    texts = {"subject": product.label, "remark": remark, "explanation": variants.explanation}
+    texts = {"subject": product.label, "explanation": variants.explanation}
     check = g.add(ProductCheck, "check_sizes", arch=plan.arch.to_json(), **texts, **sizes)
     check.tilings, check.types, check.layout = variants.tilings, product.type_names, product.majors
     check.requirements = open_requirements(product.label, product.requirements + plan.promises)
+    return check
 
 
 def _most_partial_bytes(plan: Plan, variants: Variants) -> Extent:

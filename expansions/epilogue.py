@@ -1,4 +1,4 @@
-"""From accumulators to the result: alpha, beta, and the store."""
+"""From accumulators to the result: alpha, beta, what was fused, and the store."""
 
 import math
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from dace.symbolic import CMod
 
 from sdfg_mma.arch.swizzle import VECTOR_BYTES, WIDEST_SWIZZLE, swizzle_for
 from sdfg_mma.arch.tiling import STAGING_BYTES_PER_THREAD
+from sdfg_mma.expansions.elementwise import run_epilogue
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.nodes import (
@@ -30,16 +31,21 @@ from sdfg_mma.product.matrix import Matrix, Pair
 
 def store_directly(g: KernelBuilder, accumulators: Fragments, corner: Pair) -> None:
     """Every thread writes the elements that it holds."""
-    _apply_alpha_and_beta(g, accumulators, corner, g.tiling.wave_shape)
+    result = _finish(g, accumulators, corner, g.tiling.wave_shape)
     window = g.plan.like_y(g.plan.product.y, corner, g.tiling.wave_shape)
-    g.add(FragmentStore, "store_Y", operand="Y", _fragments=accumulators, _matrix=window)
+    g.add(FragmentStore, "store_Y", operand="Y", _fragments=result, _matrix=window)
 
 
 def store_in_vectors(g: KernelBuilder, accumulators: Fragments, corner: Pair, wave: Extent) -> None:
     """Each wave passes its result through shared memory piece by piece, and writes whole lines."""
     if piece_swizzle(g.plan) < VECTOR_BYTES:
         return store_directly(g, accumulators, corner)
-    _store_through(g, Matrix.whole(*_staging(g, buffers=1), wave, 0), accumulators, corner)
+    tile = Matrix.whole(*_staging(g, buffers=1), wave, 0)
+    with _pieces(g, accumulators, corner) as (_, piece, window):
+        g.synchronize("wave")
+        g.add(FragmentStore, "stage_Y", operand="Y", _fragments=piece, _matrix=tile)
+        g.synchronize("wave")
+        g.add(TileStore, "store_Y", operand="Y", _tile=tile, _matrix=window)
 
 
 def store_with_tma(
@@ -50,7 +56,7 @@ def store_with_tma(
     room = 1 + (plan.arch.shared_bytes - g.tiling.shared_bytes) // g.tiling.staging_bytes
     buffers = max(count for count in sympy.divisors(math.prod(_piece_grid(plan))) if count <= room)
     staging = _staging(g, buffers)
-    with g.branch("storable", sympy.Ne(storable, 0)), _pieces(g, accumulators, corner) as (number, piece, window):
+    with _pieces(g, accumulators, corner) as (number, piece, window):
         tile = Matrix.whole(*staging, wave, CMod(number, buffers))
         with g.branch("leader", leader):
             g.add(AsyncWait, "wait_for_buffer", queue="store", pending=buffers - 1)
@@ -58,13 +64,12 @@ def store_with_tma(
         g.add(FragmentStore, "stage_Y", operand="Y", _fragments=piece, _matrix=tile)
         g.add(AsyncFence, "publish_piece", queue="store")
         g.synchronize("wave")
-        with g.branch("leader", leader):
-            g.add(
-                TmaStore, "store_Y", operand="Y", _tile=tile, _matrix=window, **through_map(plan.product.y, tensor_map)
-            )
+        with g.branch("storable", sympy.Ne(storable, 0)), g.branch("leader", leader):
+            ends = {"_tile": tile, "_matrix": window}
+            g.add(TmaStore, "store_Y", operand="Y", **ends, **through_map(plan.product.y, tensor_map))
             g.add(AsyncCommit, "commit_store", queue="store")
-    with g.otherwise("ragged_lines"):
-        _store_through(g, Matrix.whole(*staging, wave, 0), accumulators, corner)
+        with g.otherwise("ragged_lines"):
+            g.add(TileStore, "store_Y", operand="Y", _tile=tile, _matrix=window)
 
 
 def tma_may_store(plan: Plan) -> bool:
@@ -91,22 +96,14 @@ def piece_swizzle(plan: Plan) -> int:
     return swizzle_for(piece_shape(plan)[y.layout.contiguous_axis] * y.dtype.bytes)
 
 
-def _store_through(g: KernelBuilder, tile: Matrix, accumulators: Fragments, corner: Pair) -> None:
-    with _pieces(g, accumulators, corner) as (_, piece, window):
-        g.synchronize("wave")
-        g.add(FragmentStore, "stage_Y", operand="Y", _fragments=piece, _matrix=tile)
-        g.synchronize("wave")
-        g.add(TileStore, "store_Y", operand="Y", _tile=tile, _matrix=window)
-
-
 def _piece_grid(plan: Plan) -> tuple[int, int]:
     (rows, columns), wave = piece_shape(plan), plan.tiling.wave_shape
     return wave[0] // rows, wave[1] // columns
 
 
 def _staging(g: KernelBuilder, buffers: int) -> tuple[str, dace.data.Data]:
-    shape = (g.tiling.waves, buffers, *piece_shape(g.plan))
-    return g.shared_tiles("result_staging", g.plan.product.y, shape, piece_swizzle(g.plan))
+    shape, y = (g.tiling.waves, buffers, *piece_shape(g.plan)), g.plan.product.y
+    return g.shared_tiles("result_staging", y.dtype, y.layout.contiguous_axis, shape, piece_swizzle(g.plan))
 
 
 @contextmanager
@@ -117,8 +114,21 @@ def _pieces(g: KernelBuilder, accumulators: Fragments, corner: Pair) -> Iterator
     with g.unrolled("piece_row", down) as i, g.unrolled("piece_column", across) as j:
         piece = accumulators.part((grid[0] * i, grid[1] * j), grid)
         piece_corner = corner[0] + shape[0] * i, corner[1] + shape[1] * j
-        _apply_alpha_and_beta(g, piece, piece_corner, shape)
-        yield across * i + j, piece, g.plan.like_y(g.plan.product.y, piece_corner, shape)
+        result = _finish(g, piece, piece_corner, shape)
+        yield across * i + j, result, g.plan.like_y(g.plan.product.y, piece_corner, shape)
+
+
+def _finish(g: KernelBuilder, sums: Fragments, corner: Pair, shape: Pair) -> Fragments:
+    """Returns what is to be stored in y. An epilogue's further results need no shared memory, and are stored here."""
+    product = g.plan.product
+    _apply_alpha_and_beta(g, sums, corner, shape)
+    if product.epilogue is None:
+        return sums
+    first, *further = run_epilogue(g, product.epilogue, sums, corner, shape)
+    for fragments, output in zip(further, product.outputs[1:], strict=True):
+        window = g.plan.like_y(output, corner, shape)
+        g.add(FragmentStore, "store_further", operand="Y", wide=True, _fragments=fragments, _matrix=window)
+    return first
 
 
 def _apply_alpha_and_beta(g: KernelBuilder, sums: Fragments, corner: Pair, shape: Pair) -> None:
@@ -130,7 +140,7 @@ def _apply_alpha_and_beta(g: KernelBuilder, sums: Fragments, corner: Pair, shape
     # With beta = 0 the addend is not read, even if that only shows at run time.
     with g.branch("beta", sympy.Ne(product.beta, 0)):
         addend = Fragments.whole(*g.fragments("addend", "Y", grid=sums.grid))
-        g.load("Y", addend, g.plan.like_y(product.addend, corner, shape))
+        g.load("Y", addend, g.plan.like_y(product.addend, corner, shape), wide=True)
         if product.beta != 1:
             g.add(FragmentScale, "scale_by_beta", operand="Y", factor=product.beta, _fragments=addend, _result=addend)
         g.add_into(sums, addend)

@@ -22,6 +22,7 @@ from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.nodes import Block, FragmentAdd, FragmentFill, FragmentLoad, FragmentMma, Synchronize
 from sdfg_mma.nodes.block import WaveBlock
 from sdfg_mma.nodes.fragments import REGISTERS, Fragments
+from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.matrix import ATOM_KEY, SWIZZLE_KEY, Batch, Matrix, Pair
 
@@ -34,8 +35,9 @@ _BAND_ROWS = 2048  # blocks that run together then cover a near square of the re
 class KernelBuilder(GraphBuilder):
     """Builds what one thread runs."""
 
-    def __init__(self, plan: Plan, name: str = "") -> None:
-        super().__init__(name or "{}_{}x{}".format(plan.tiling.main_loop, *plan.tiling.block_shape), plan.product)
+    def __init__(self, plan: Plan, name: str = "", chain: Chain | None = None) -> None:
+        name = name or "{}_{}x{}".format(plan.tiling.main_loop, *plan.tiling.block_shape)
+        super().__init__(name, chain or plan.product)
         self.plan, self.tiling, self.instruction = plan, plan.tiling, plan.tiling.instruction
         self._workspace = list(filter(None, [*plan.sources.values(), plan.partial_sums]))
         for matrix in self._workspace:
@@ -46,11 +48,13 @@ class KernelBuilder(GraphBuilder):
 
     # ---- containers
 
-    def fragments(self, name: str, role: str, *outer: int, grid: tuple[int, int] | None = None) -> Container:
+    def fragments(
+        self, name: str, role: str, *outer: int, grid: tuple[int, int] | None = None, dtype: Any = None
+    ) -> Container:
         """Registers for one operand of the wave tile, or for `grid` fragments of it."""
         grid = grid or fragment_shape(self.tiling, role)[:2]
         shape = (*outer, *grid, self.instruction.layout(role).values)
-        return self.transient(name, data.Array(self.instruction.element_type(role), shape, storage=REGISTERS))
+        return self.transient(name, data.Array(dtype or self.instruction.element_type(role), shape, storage=REGISTERS))
 
     def operand_fragments(self, role: str, *outer: int) -> Container:
         """With a dimension for the planes, after the `outer` ones."""
@@ -63,17 +67,23 @@ class KernelBuilder(GraphBuilder):
         )
 
     def shared_tiles(
-        self, name: str, like: Matrix, shape: tuple[int, ...], swizzle: int, atom: int = VECTOR_BYTES
+        self,
+        name: str,
+        dtype: dace.typeclass,
+        axis: int,
+        shape: tuple[int, ...],
+        swizzle: int,
+        atom: int = VECTOR_BYTES,
     ) -> Container:
-        """Swizzled tiles, of the type and major order of `like`, in the last two dimensions of `shape`."""
+        """Swizzled tiles, contiguous along `axis`, in the last two dimensions of `shape`."""
         *outer, rows, columns = shape
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(outer))]
-        strides += [columns, 1] if like.layout.contiguous_axis == COLUMNS else [1, rows]
-        unit = TILE_ALIGNMENT // like.dtype.bytes
+        strides = [math.prod(shape[number + 1 :]) for number in range(len(outer))]
+        strides += [columns, 1] if axis == COLUMNS else [1, rows]
+        unit = TILE_ALIGNMENT // dtype.bytes
         size = -(-math.prod(shape) // unit) * unit
         location = {SWIZZLE_KEY: str(swizzle)} | ({ATOM_KEY: str(atom)} if atom != VECTOR_BYTES else {})
         return self.shared(
-            name, like.dtype, shape, strides=strides, total_size=size, alignment=TILE_ALIGNMENT, location=location
+            name, dtype, shape, strides=strides, total_size=size, alignment=TILE_ALIGNMENT, location=location
         )
 
     # ---- positions
@@ -168,6 +178,14 @@ class KernelBuilder(GraphBuilder):
         yield
         self.instruction = usual
 
+    @contextlib.contextmanager
+    def working_on(self, plan: Plan) -> Iterator[None]:
+        """The kernel computes another product for a while."""
+        usual = self.plan, self.tiling, self.instruction
+        self.plan, self.tiling, self.instruction = plan, plan.tiling, plan.tiling.instruction
+        yield
+        self.plan, self.tiling, self.instruction = usual
+
     def synchronize(self, among: str) -> None:
         self.add(Synchronize, f"synchronize_{among}", among=among)
 
@@ -179,7 +197,7 @@ class KernelBuilder(GraphBuilder):
         By default it is the product's kernel, with the tiling's threads and cluster. `results` tell what it writes.
         """
         blocks = host.evaluate("blocks", blocks)
-        body, product, state = self.finish(), self.plan.product, host.state(f"launch_{self.sdfg.name}")
+        body, work, state = self.finish(), self.work, host.state(f"launch_{self.sdfg.name}")
         schedule = Launch(target=self.plan.arch.target, cluster=1 if threads else self.tiling.cluster_size)
         scopes = [
             ("launch", host.unused("launch"), 1, schedule),
@@ -195,10 +213,10 @@ class KernelBuilder(GraphBuilder):
             ),
             strict=True,
         )
-        reads = self._inputs({matrix.name: matrix.memlet for matrix in (*product.inputs, *self._workspace)})
+        reads = self._inputs({matrix.name: matrix.memlet for matrix in (*work.inputs, *self._workspace)})
         written = {access.data for inner in body.states() for access in inner.data_nodes() if inner.in_degree(access)}
-        writes = {one.name: one.memlet for one in (product.y, *self._workspace, *results) if one.name in written}
-        self._drop_unused_symbols()
+        writes = {one.name: one.memlet for one in (*work.outputs, *self._workspace, *results) if one.name in written}
+        self.drop_unused_symbols()
         node = state.add_nested_sdfg(body, dict.fromkeys(reads), dict.fromkeys(writes), debuginfo=self.debuginfo)
         node.no_inline = True
         for name, memlet in reads.items():
@@ -210,12 +228,6 @@ class KernelBuilder(GraphBuilder):
             state.add_memlet_path(node, *exits[::-1], target, src_conn=name, memlet=memlet, propagate=False)
         for edge in state.edges():  # without propagation, the edges of a path share one memlet
             edge.data = copy.deepcopy(edge.data)
-
-    def _drop_unused_symbols(self) -> None:
-        declared, passed = dict(self.sdfg.symbols), self.sdfg.free_symbols
-        self.sdfg.symbols.clear()  # DaCe counts a declaration as a use
-        unused = passed - self.sdfg.free_symbols
-        self.sdfg.symbols.update({name: dtype for name, dtype in declared.items() if name not in unused})
 
     def _inputs(self, known: dict[str, dace.Memlet]) -> dict[str, dace.Memlet]:
         """What is read of the host's containers. Those that this kernel never touches are dropped."""

@@ -54,7 +54,8 @@ class Ring:
         self._tiles = {
             role: g.shared_tiles(
                 f"{role.lower()}_ring",
-                g.plan.sources[role],
+                g.plan.sources[role].dtype,
+                g.plan.sources[role].layout.contiguous_axis,
                 (g.tiling.stages * g.plan.planes(role), *shape),
                 ring_swizzle(g.plan, role),
                 _atom(g.plan, role),

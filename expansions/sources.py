@@ -70,7 +70,10 @@ def packed_bytes(plan: Plan) -> sympy.Expr:
 
 
 def _allowance(plan: Plan) -> sympy.Expr:
-    return WORKSPACE_FACTOR * (plan.product.input_bytes + plan.product.y.bytes)
+    product = plan.product
+    return WORKSPACE_FACTOR * (
+        product.input_bytes + sympy.Mul(product.count, *product.y.shape, product.result_type.bytes)
+    )
 
 
 class Sources:

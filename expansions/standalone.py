@@ -65,7 +65,7 @@ def expand_mma_standalone(
     product = Product(label, a, b, y, y if include_c_add else None, beta=sympy.Integer(bool(include_c_add)))
     tiling = direct_tiling(gpu, product) if tiling is None else fitted_tiling(gpu, product, tiling)
     plan = Plan(product, tiling, gpu, ragged, positive_integer("k_block_multiple", k_block_multiple))
-    body = host_graph(plan, remark_on(gpu, product, tiling))
+    body = host_graph(plan, remark=remark_on(gpu, product, tiling))
 
     state, buffers = sdfg.add_state("product"), dict(zip((y.name, a.name, b.name), names, strict=True))
     node = state.add_nested_sdfg(body, {matrix.name: None for matrix in product.inputs}, {y.name: None})

@@ -12,6 +12,14 @@ from sdfg_mma.expansions.blocks import (
 )
 from sdfg_mma.expansions.k_loops import k_loops
 from sdfg_mma.expansions.standalone import choose_tiling, expand_mma_standalone, rank_tilings
+from sdfg_mma.fusion.transformations import (
+    BatchLoop,
+    BatchMap,
+    FuseChain,
+    FuseEpilogue,
+    FusePrologue,
+    RecognizeContraction,
+)
 from sdfg_mma.passes.expander import GpuMmaExpander
 from sdfg_mma.passes.optimize import MmaPass, optimize
 from sdfg_mma.product.layout import TensorLayout
@@ -19,13 +27,19 @@ from sdfg_mma.runtime.program import compile
 from sdfg_mma.runtime.tuning import tune
 
 __all__ = [
+    "BatchLoop",
+    "BatchMap",
     "Emulator",
+    "FuseChain",
+    "FuseEpilogue",
+    "FusePrologue",
     "GpuArch",
     "GpuMmaExpander",
     "MmaError",
     "MmaInstruction",
     "MmaPass",
     "MmaTiling",
+    "RecognizeContraction",
     "TensorLayout",
     "choose_tiling",
     "compile",

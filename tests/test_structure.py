@@ -23,6 +23,7 @@ LAYERS = [
     "nodes",
     "planning",
     "expansions",
+    "fusion",
     "passes",
     "runtime",
 ]

@@ -1,6 +1,13 @@
 """The library nodes of an expanded product. Saved graphs refer to each by its name in this module."""
 
-from sdfg_mma.nodes.arithmetic import FragmentAdd, FragmentDoubt, FragmentFill, FragmentLaneSum, FragmentScale
+from sdfg_mma.nodes.arithmetic import (
+    FragmentAdd,
+    FragmentConvert,
+    FragmentDoubt,
+    FragmentFill,
+    FragmentLaneSum,
+    FragmentScale,
+)
 from sdfg_mma.nodes.barriers import (
     AwaitPreviousKernel,
     BarrierArrive,
@@ -23,10 +30,12 @@ from sdfg_mma.nodes.host import (
 )
 from sdfg_mma.nodes.mma import FragmentMma
 from sdfg_mma.nodes.packing import TilePack
+from sdfg_mma.nodes.patches import IndexLoad, PatchCopy
 from sdfg_mma.nodes.queues import AsyncCommit, AsyncFence, AsyncWait
 from sdfg_mma.nodes.roles import Elect, SetRegisters, WaveIndex
 from sdfg_mma.nodes.tile_copies import TileLoad, TileStore
 from sdfg_mma.nodes.tma import TensorMapPrefetch, TmaLoad, TmaStore
+from sdfg_mma.product.fused import FusedProduct, ProductChain
 
 __all__ = [
     "AlignmentTest",
@@ -42,6 +51,7 @@ __all__ = [
     "Elect",
     "Evaluate",
     "FragmentAdd",
+    "FragmentConvert",
     "FragmentDoubt",
     "FragmentFill",
     "FragmentLaneSum",
@@ -49,6 +59,10 @@ __all__ = [
     "FragmentMma",
     "FragmentScale",
     "FragmentStore",
+    "FusedProduct",
+    "IndexLoad",
+    "PatchCopy",
+    "ProductChain",
     "ProductCheck",
     "SetRegisters",
     "SmCount",

@@ -63,6 +63,19 @@ class FragmentAdd(_Elementwise):
 
 
 @properties.make_properties
+class FragmentConvert(_Elementwise):
+    """_result = _fragments, rounded to nearest in the type of _result."""
+
+    reads = ("_fragments",)
+
+    def takes_any_type(self, connector: str) -> bool:
+        return True
+
+    def formula(self, *operands: str) -> str:
+        return f"sdfg_mma::convert<std::remove_reference_t<decltype(*_result)>>({operands[0]})"
+
+
+@properties.make_properties
 class FragmentLaneSum(_Elementwise):
     """_result = the sum of _fragments over the lanes that hold the same element, in a fixed order."""
 

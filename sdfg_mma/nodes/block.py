@@ -12,7 +12,7 @@ from sdfg_mma.arch.types import is_element_type
 from sdfg_mma.codegen.environments import MmaDevice, MmaHost
 from sdfg_mma.errors import MmaError
 from sdfg_mma.product.extents import range_length, symbols_of
-from sdfg_mma.product.scopes import enclosing_map
+from sdfg_mma.product.scopes import enclosing_map, in_kernel
 
 Storage = dtypes.StorageType
 
@@ -27,7 +27,7 @@ class Site:
 
     @property
     def in_kernel(self) -> bool:
-        return enclosing_map(self.state, self.node, dtypes.ScheduleType.GPU_Device) is not None
+        return in_kernel(self.state, self.node)
 
     def require(self, holds: Any, complaint: str) -> None:
         if not holds:

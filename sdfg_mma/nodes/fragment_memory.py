@@ -13,6 +13,7 @@ from sdfg_mma.codegen.printing import inline_ptx, narrow, placeholders, unrolled
 from sdfg_mma.nodes.addressing import Addressing, MatrixBlock, declare_position
 from sdfg_mma.nodes.block import Site, Storage
 from sdfg_mma.nodes.fragments import FragmentBlock, Fragments
+from sdfg_mma.nodes.wide_lines import WideLines
 
 _RUN = sympy.Symbol("_run", integer=True, nonnegative=True)
 
@@ -20,6 +21,13 @@ _RUN = sympy.Symbol("_run", integer=True, nonnegative=True)
 @properties.make_properties
 class _FragmentTransfer(FragmentBlock, MatrixBlock):
     ordered = True
+
+    wide = properties.Property(
+        dtype=bool, default=False, desc="Whether Y moves in whole sectors where a call's layout allows that"
+    )
+
+    def takes_any_type(self, connector: str) -> bool:
+        return bool(self.operand == "Y")
 
     def role_at(self, connector: str) -> str | None:
         return self.operand if connector == "_fragments" else None
@@ -32,7 +40,11 @@ class _FragmentTransfer(FragmentBlock, MatrixBlock):
 
     def lower(self, site: Site) -> str:
         memory = Addressing("_matrix", self.matrix(site))
-        transfer = self.transfer(self.fragments(site, "_fragments"), memory)
+        fragments = self.fragments(site, "_fragments")
+        transfer = self.transfer(fragments, memory)
+        if self.wide and self.operand == "Y" and (lines := WideLines.of(self, fragments, memory)):
+            moves = lines.load() if self.reads == ("_matrix",) else lines.store()
+            transfer = "\n".join([f"if ({lines.condition}) {{", moves, "} else {", transfer, "}"])
         return "\n".join([self.declare_lane(), memory.declare(), self.declare_extents(memory.matrix), transfer])
 
     def transfer(self, fragments: Fragments, memory: Addressing) -> str:
@@ -88,13 +100,12 @@ class FragmentLoad(_FragmentTransfer):
         if self.in_vectors:
             return self._load_vectors(fragments, memory)
         element, layout = memory.element, self.layout(fragments)
-        if (
-            memory.tile is not None and self.operand in K_AXES and layout.is_additive
-        ):  # else each address would take a register
+        if memory.tile is not None and self.operand in K_AXES and layout.is_additive:  # saves address registers
             element = memory.element_past(layout.position(LANE, 0), layout.position(0, VALUE), K_AXES[self.operand])
         value = self._converted(element, fragments)
-        if any(self.clips):
-            value = f"{self.inside()} ? {value} : sdfg_mma::convert<{fragments.desc.dtype.ctype}>(0.0f)"
+        # Along an axis without a stride, every line is the first. Unmasked, the compiler loads it once.
+        if inside := self.inside(tuple(axis for axis in (0, 1) if not self.wide or memory.matrix.strides[axis] != 0)):
+            value = f"{inside} ? {value} : sdfg_mma::convert<{fragments.desc.dtype.ctype}>(0.0f)"
         return self._each_value(fragments, f"{fragments.element('_fragments', VALUE)} = {value};")
 
     def _converted(self, element: str, fragments: Fragments) -> str:
@@ -156,7 +167,8 @@ class FragmentStore(_FragmentTransfer):
             return unrolled(MOVE, moves.count, declare_position(*moves.line), store)
         axis = memory.matrix.layout.contiguous_axis if memory.tile is None else memory.tile.contiguous_axis
         aligned = self.in_pairs or (memory.tile is not None and not any(self.clips))
-        if aligned and self.record.y.run_length(axis) % 2 == 0 and 2 * memory.matrix.dtype.bytes <= VECTOR_BYTES:
+        run = self.record.layout(self.operand).run_length(axis)
+        if aligned and run % 2 == 0 and 2 * memory.matrix.dtype.bytes <= VECTOR_BYTES:
             return self._store_pairs(fragments, memory)
         value = f"sdfg_mma::convert<{ctype}>({fragments.element('_fragments', VALUE)})"
         return self._each_value(fragments, self.masked(f"{memory.element} = {value};"))

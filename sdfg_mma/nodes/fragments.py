@@ -64,6 +64,10 @@ class FragmentBlock(WaveBlock):
         """The role of the fragments at a connector; None where it takes something else."""
         return str(self.operand)
 
+    def takes_any_type(self, connector: str) -> bool:
+        """An epilogue's values lie as accumulators do, whatever their type."""
+        return False
+
     def layout(self, fragments: Fragments) -> FragmentLayout:
         return self.record.layout(self.operand).repeated(*fragments.grid)
 
@@ -87,7 +91,8 @@ class FragmentBlock(WaveBlock):
             getattr(desc.storage, "force", False),
             f"{memlet.data} needs storage Register(force=True) to stay in registers",
         )
-        site.require_type(connector, self.record.element_type(role))
+        if not self.takes_any_type(connector):
+            site.require_type(connector, self.record.element_type(role))
         values = self.record.layout(role).values
         sizes = [range_length(*bounds) for bounds in memlet.subset.ndrange()]
         site.require(

@@ -46,6 +46,10 @@ class ProductCheck(_HostBlock):
     tiling_fields = properties.Property(dtype=str, default="", desc="The tiling of each variant, as a line of JSON")
     explanation = properties.Property(dtype=str, default="", desc="Why those were chosen")
     remark = properties.Property(dtype=str, default="", desc="What the report says about the product")
+    fused = properties.Property(dtype=str, default="", desc="What has moved into the product, one per line")
+    late_reads = properties.Property(
+        dtype=str, default="", desc="The connectors that the program reads after it has written a result"
+    )
     types = properties.ListProperty(element_type=str, default=[], desc="Of A, B and the result")
     layout = properties.Property(dtype=str, default="", desc="R or C for the major order of each")
     extents = properties.ShapeProperty(default=(0, 0, 0), desc="M, N and K")

@@ -12,35 +12,40 @@ from dace.libraries import blas
 from sdfg_mma.arch.types import common_type, is_element_type
 from sdfg_mma.errors import UnsupportedInKernel, UnsupportedProduct
 from sdfg_mma.expansions.builder import as_argument
-from sdfg_mma.passes.expansion import Expansion, blamed_on, in_kernel, keep_implicit_addend, replace_by_graph
+from sdfg_mma.nodes import ProductChain
+from sdfg_mma.passes.chains import ChainExpansion
+from sdfg_mma.passes.expansion import Campaign, Expansion, blamed_on, keep_implicit_addend, replace_by_graph
 from sdfg_mma.passes.options import Options
 from sdfg_mma.product.extents import range_length, upper_bound
 from sdfg_mma.product.notation import einsum_words
-from sdfg_mma.product.scopes import root_container
+from sdfg_mma.product.scopes import in_kernel, root_container
 
 _UNKNOWN_EXTENT = 100  # only orders the chain
 
 
 @dataclass(frozen=True)
-class ChainExpansion:
+class EinsumExpansion:
     state: dace.SDFGState
     node: blas.Einsum
     options: Options
 
-    def apply(self) -> nodes.NestedSDFG:
+    def apply(self, campaign: Campaign) -> nodes.NestedSDFG:
         keep_implicit_addend(self.state, self.node)
         chain, connectors = _chain(self.state, self.node)
         nested = replace_by_graph(self.state, self.node, chain, connectors, {})
         for link in _decide_links(chain, self.options):
-            link.apply()
+            campaign.notes[link.node] = campaign.notes.get(self.node, [])
+            link.apply(campaign)
         return nested
 
 
-Decision = Expansion | ChainExpansion
+Decision = Expansion | EinsumExpansion | ChainExpansion
 
 
 def decide(state: dace.SDFGState, node: nodes.LibraryNode, options: Options) -> Decision:
     """As `Expansion.decide`, for any product node."""
+    if isinstance(node, ProductChain):
+        return ChainExpansion.decide(state, node, options)
     if not isinstance(node, blas.Einsum) or node.einsum_str.count(",") < 2:
         return Expansion.decide(state, node, options)
     with blamed_on(node):
@@ -48,7 +53,7 @@ def decide(state: dace.SDFGState, node: nodes.LibraryNode, options: Options) -> 
             raise UnsupportedInKernel("inside a kernel an einsum takes two operands; split it")
         chain, _ = _chain(state, node)
     _decide_links(chain, options)
-    return ChainExpansion(state, node, options)
+    return EinsumExpansion(state, node, options)
 
 
 def _decide_links(chain: dace.SDFG, options: Options) -> list[Expansion]:

@@ -1,5 +1,6 @@
 """DaCe's own two ways to an expansion: a transformation, and the implementation name "MMA"."""
 
+import contextlib
 from typing import Any, ClassVar
 
 import dace
@@ -12,13 +13,18 @@ from dace.transformation import transformation
 from sdfg_mma.arch.gpus import ArchLike, GpuArch, get_arch
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import MmaError
+from sdfg_mma.fusion.epilogues import fuse_epilogue
+from sdfg_mma.fusion.prologues import fuse_prologue
+from sdfg_mma.fusion.scope import Unfusable
+from sdfg_mma.fusion.transformations import fusing
 from sdfg_mma.nodes import Synchronize
 from sdfg_mma.passes.einsums import Decision, decide
+from sdfg_mma.passes.expansion import Campaign
+from sdfg_mma.passes.offload import is_on_gpu
 from sdfg_mma.passes.options import Options
+from sdfg_mma.product.fused import IMPLEMENTATION
 from sdfg_mma.product.reading import PRODUCT_NODES, is_product
 from sdfg_mma.product.scopes import enclosing_nodes
-
-IMPLEMENTATION = "MMA"
 
 
 def _hint_property(description: str) -> properties.Property:
@@ -52,7 +58,7 @@ class GpuMmaExpander(transformation.SingleStateTransformation):
     wave_tile_hint = _hint_property("Instructions per wave, in m and n")
     k_block_multiple = properties.Property(dtype=int, default=1, desc="Pads the K-block loop to a multiple of this")
     precision = properties.Property(dtype=str, default="full", desc='"full" or "fast"')
-    fuse = properties.Property(dtype=bool, default=True, desc="Whether neighbours may move into the product")
+    fuse = properties.Property(dtype=bool, default=True, desc="Whether its neighbours on the GPU move into the product")
     strict = properties.Property(dtype=bool, default=False, desc="Whether a product must reach the tensor cores")
 
     reason: str | None = None  # why the last `can_be_applied` said no
@@ -88,7 +94,12 @@ class GpuMmaExpander(transformation.SingleStateTransformation):
         return self.reason is None or (self.strict and self.matches_possible_mma_pattern(graph, self.product))
 
     def apply(self, graph: dace.SDFGState, sdfg: dace.SDFG) -> nodes.NestedSDFG:
-        return decide(graph, self.product, self._options()).apply()
+        node, options = self.product, self._options()
+        decision = decide(graph, node, options)
+        if self.fuse and is_on_gpu(graph, node):  # on the host, a tasklet would have computed other bits
+            with contextlib.suppress(Unfusable):
+                decision = decide(graph, fusing(graph, node, fuse_prologue, fuse_epilogue)(), options)
+        return _applied(decision)
 
     def annotates_memlets(self) -> bool:
         return True
@@ -109,7 +120,7 @@ class _ExpandByName(transformation.ExpandTransformation):
         if not is_product(node):
             node.expand(state, type(node).default_implementation or "pure")
             return
-        product = self._decide(state, **options).apply()
+        product = _applied(self._decide(state, **options))
         # DaCe does not come back to the enclosing graphs, where a user's kernel has just been given barriers.
         for outer, nested in enclosing_nodes(state, product):
             if isinstance(nested, nodes.NestedSDFG):
@@ -119,6 +130,12 @@ class _ExpandByName(transformation.ExpandTransformation):
         (node_id,) = self.subgraph.values()
         options.setdefault("arch", _configured_arch())
         return decide(state, state.node(node_id), Options.parse(**options))
+
+
+def _applied(decision: Decision) -> nodes.NestedSDFG:
+    nested = decision.apply(Campaign(decision.state.sdfg))
+    decision.state.sdfg.reset_cfg_list()
+    return nested
 
 
 def _lower_barriers(sdfg: dace.SDFG, keep: dace.SDFG) -> None:

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,20 +16,37 @@ from sdfg_mma.expansions.adapters import adapted
 from sdfg_mma.expansions.builder import as_argument
 from sdfg_mma.expansions.dispatch import block_graph, host_graph
 from sdfg_mma.expansions.plan import Plan
-from sdfg_mma.nodes import ProductCheck
+from sdfg_mma.nodes import FusedProduct, ProductCheck
 from sdfg_mma.passes import cooperation
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.slices import bypass_slices
-from sdfg_mma.passes.temporaries import widen_result
 from sdfg_mma.planning.tilings import fitted_tiling, legal_tilings, remark_on
 from sdfg_mma.planning.variants import choose_variants
 from sdfg_mma.product.flattening import HOST_STORAGES, Flattened, flatten
+from sdfg_mma.product.overlap import clash_in
 from sdfg_mma.product.product import Product, open_requirements
-from sdfg_mma.product.reading import OperandEdges, output_may_overlap_input, read_contraction
-from sdfg_mma.product.scopes import enclosing_map, enclosing_maps
-from sdfg_mma.product.tensor import Contraction
+from sdfg_mma.product.reading import edges_by_role, read_contraction
+from sdfg_mma.product.scopes import enclosing_maps, in_kernel
+from sdfg_mma.product.temporaries import widening_of
+from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.uses import Uses
 
 Schedule = dace.ScheduleType
+
+
+class Campaign:
+    """What the expansions in one graph share, so that none of them has to sweep it."""
+
+    def __init__(self, sdfg: dace.SDFG, notes: dict[nodes.Node, list[str]] | None = None) -> None:
+        self.notes = notes or {}  # for the report, by product node
+        self.uses = functools.cache(Uses)
+        self._serial = max((check.serial for check in checks_in(sdfg.root_sdfg)), default=-1)
+
+    def sign(self, check: ProductCheck, work: Contraction, node: nodes.Node, remarks: Sequence[str]) -> None:
+        self._serial += 1
+        check.serial, check.subject, check.fused = self._serial, work.label, "\n".join(work.fused)
+        check.remark = "; ".join(filter(None, dict.fromkeys([*remarks, *work.remarks, *self.notes.get(node, ())])))
+        check.late_reads = " ".join(tensor.name for tensor in work.sources.values() if tensor.late)
 
 
 @dataclass(frozen=True)
@@ -48,53 +66,65 @@ class Expansion:
             if in_kernel(state, node):
                 _check_in_kernel(state, node, flat, options)
             else:
-                _check_on_host(state, node, flat.contraction)
+                check_on_host(state, node, list(flat.contraction.tensors.values()))
             tiling = _tiling(flat.product, options, in_kernel(state, node))
         open_requirements(node.label, flat.product.requirements)
         return cls(state, node, options, tiling)
 
-    def apply(self) -> nodes.NestedSDFG:
+    def apply(self, campaign: Campaign) -> nodes.NestedSDFG:
         state, node, arch, remarks = self.state, self.node, self.options.arch, []
-        bypass_slices(state, node)
+        if not isinstance(node, FusedProduct):
+            bypass_slices(state, node)
         if read_contraction(state, node).addend is None:
-            remarks.append(widen_result(state, node, self.tiling.instruction.accumulator_type))
+            uses = campaign.uses(state.sdfg)
+            if widening := widening_of(state, node, self.tiling.instruction.accumulator_type, uses):
+                widening.apply(uses)
+                remarks.append(widening.remark)
         keep_implicit_addend(state, node)
         if inside := in_kernel(state, node):
             thread = cooperation.enlist_block(state, node, self.tiling.threads)
             remarks.append("inside a GPU map")
+            campaign.uses.cache_clear()
         else:
-            for entry in enclosing_maps(state, node):
-                entry.map.schedule = Schedule.Sequential  # launches take turns anyway, and share one workspace
+            take_turns(state, node)
         flat = _read(state, node)
         is_free = self.options.tiling is None and not inside
         variants = choose_variants(arch, flat.product, self.options, self.options.winners) if is_free else None
         plan = Plan(
             flat.product, variants.tilings[0] if variants else self.tiling, arch, None, self.options.k_block_multiple
         )
-        remarks = [remark_on(arch, flat.product, plan.tiling), *remarks, *flat.remarks]
-        remark = "; ".join(filter(None, dict.fromkeys(remarks)))
-        if inside:
-            body, thread_symbol = block_graph(plan, remark)
-            return self._replace_node(flat.contraction, adapted(flat, body), {thread_symbol: thread})
-        return self._replace_node(flat.contraction, adapted(flat, host_graph(plan, remark, variants)), {})
+        body, thread_symbol = block_graph(plan) if inside else (host_graph(plan, variants), "")
+        (check,) = checks_in(body)
+        campaign.sign(
+            check, flat.contraction, node, [remark_on(arch, flat.product, plan.tiling), *remarks, *flat.remarks]
+        )
+        return self._replace_node(flat.contraction, adapted(flat, body), {thread_symbol: thread} if inside else {})
 
     def _replace_node(self, work: Contraction, body: dace.SDFG, symbols: dict[str, Any]) -> nodes.NestedSDFG:
-        edges = OperandEdges.of(self.state, self.node)
-        connectors = {edges.a: work.a.name, edges.b: work.b.name, edges.y: work.y.name}
-        if edges.addend is not None:
+        connectors = {}
+        for role, edge in edges_by_role(self.state, self.node).items():
             # An edge that beta = 0 leaves unread stays, so that the graph around it remains whole.
-            name = connectors[edges.addend] = work.addend.name if work.addend else body.find_new_symbol("unread")
+            name = connectors[edge] = (
+                work.tensors[role].name if role in work.tensors else body.find_new_symbol("unread")
+            )
             if name not in body.arrays:
-                body.add_datadesc(name, as_argument(self.state.sdfg.arrays[edges.addend.data.data]))
-        (check,), others = _checks(body), _checks(self.state.sdfg.root_sdfg)
-        check.serial = 1 + max((other.serial for other in others), default=-1)
+                body.add_datadesc(name, as_argument(self.state.sdfg.arrays[edge.data.data]))
         return replace_by_graph(self.state, self.node, body, connectors, symbols)
+
+
+def take_turns(state: dace.SDFGState, node: nodes.Node) -> None:
+    """The iterations of maps on the host launch one after the other anyway, and share one workspace."""
+    for entry in enclosing_maps(state, node):
+        entry.map.schedule = Schedule.Sequential
 
 
 def replace_by_graph(
     state: dace.SDFGState, node: nodes.LibraryNode, body: dace.SDFG, connectors: dict[Any, str], symbols: dict[str, Any]
 ) -> nodes.NestedSDFG:
-    """`connectors` names the container of `body` that each of the node's edges leads to."""
+    """`connectors` names the container of `body` that each of the node's edges leads to.
+
+    The caller resets the graph's list of regions, once it has replaced all that it will.
+    """
     inputs, outputs = (
         {connectors[edge]: None for edge in edges if edge in connectors}
         for edges in (state.in_edges(node), state.out_edges(node))
@@ -102,11 +132,12 @@ def replace_by_graph(
     nested = state.add_nested_sdfg(body, inputs, outputs, symbols, node.label, debuginfo=node.debuginfo)
     nested.no_inline, nested.instrument = True, node.instrument
     for edge in state.in_edges(node):
-        state.add_edge(edge.src, edge.src_conn, nested, connectors.get(edge), edge.data)
+        connector = connectors.get(edge)
+        is_twin = connector is not None and any(state.in_edges_by_connector(nested, connector))
+        state.add_edge(edge.src, edge.src_conn, nested, *((None, dace.Memlet()) if is_twin else (connector, edge.data)))
     for edge in state.out_edges(node):
         state.add_edge(nested, connectors.get(edge), edge.dst, edge.dst_conn, edge.data)
     state.remove_node(node)
-    state.sdfg.reset_cfg_list()
     return nested
 
 
@@ -134,21 +165,17 @@ def _mark_dynamic(state: dace.SDFGState, edge: Any) -> None:
         _mark_dynamic(state, link)
 
 
-def in_kernel(state: dace.SDFGState, node: nodes.Node) -> bool:
-    return enclosing_map(state, node, Schedule.GPU_Device) is not None
-
-
-def _checks(sdfg: dace.SDFG) -> list[ProductCheck]:
+def checks_in(sdfg: dace.SDFG) -> list[ProductCheck]:
     return [node for node, _ in sdfg.all_nodes_recursive() if isinstance(node, ProductCheck)]
 
 
 def _read(state: dace.SDFGState, node: nodes.LibraryNode) -> Flattened:
-    contraction = _with_role_names(read_contraction(state, node))
-    return flatten(contraction, in_kernel=in_kernel(state, node), may_overlap=output_may_overlap_input(state, node))
+    work = read_contraction(state, node)
+    return flatten(_with_role_names(work), in_kernel=in_kernel(state, node), may_overlap=clash_in(work) is not None)
 
 
-def _check_on_host(state: dace.SDFGState, node: nodes.LibraryNode, contraction: Contraction) -> None:
-    storages = {tensor.desc.storage for tensor in contraction.tensors.values()}
+def check_on_host(state: dace.SDFGState, node: nodes.LibraryNode, tensors: list[Tensor]) -> None:
+    storages = {tensor.desc.storage for tensor in tensors}
     if odd := [one for one in storages if one != dace.StorageType.GPU_Global and one not in HOST_STORAGES]:
         raise UnsupportedProduct(f"an operand is in {odd[0].name} storage; move it to the host's or the GPU's memory")
     for entry in enclosing_maps(state, node):
@@ -186,11 +213,10 @@ def _tiling(product: Product, options: Options, in_kernel: bool) -> MmaTiling:
 
 def _with_role_names(work: Contraction) -> Contraction:
     """Inside the expansion the operands go by their roles, unless a symbol has taken such a name."""
-    roles = {"a": "A", "b": "B", "y": "Y", "addend": "Y" if work.addend and work.addend.name == work.y.name else "C"}
-    renamed: dict[str, Any] = {}
-    for field, tensor in work.tensors.items():
-        name = roles[field]
-        while name in work.symbols:
-            name += "_"
-        renamed[field] = dataclasses.replace(tensor, name=name)
-    return dataclasses.replace(work, **renamed)
+    names, symbols = {role: role.title() for role in work.tensors} | {"addend": "C"}, work.symbols
+    for role, source in work.sources.items():
+        for other, result in work.tensors.items():
+            if role not in ("a", "b") and other not in work.sources and source.is_same(result):
+                names[role] = names[other]
+    renamed = {role: dace.utils.find_new_name(name, symbols) for role, name in names.items()}
+    return work.with_tensors({role: dataclasses.replace(one, name=renamed[role]) for role, one in work.tensors.items()})

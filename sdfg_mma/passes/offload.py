@@ -13,6 +13,7 @@ from sdfg_mma.nodes import Block
 from sdfg_mma.passes.einsums import decide
 from sdfg_mma.passes.expansion import keep_implicit_addend
 from sdfg_mma.passes.options import Options
+from sdfg_mma.product.fused import FusedNode
 from sdfg_mma.product.reading import is_product
 from sdfg_mma.product.scopes import enclosing_maps, enclosing_nodes, root_container
 
@@ -28,7 +29,7 @@ def needs_offload(sdfg: dace.SDFG) -> bool:
     if any(_is_block(node) for node, _ in sdfg.all_nodes_recursive()):
         return False
     if products := product_nodes(sdfg):
-        return not all(_is_on_gpu(state, node) for state, node in products)
+        return not all(is_on_gpu(state, node) for state, node in products)
     return not any(desc.storage == Storage.GPU_Global for desc in sdfg.arrays.values())
 
 
@@ -109,10 +110,17 @@ def _is_only_copied(sdfg: dace.SDFG, name: str) -> bool:
     return name not in in_conditions and all(name not in edge.data.free_symbols for edge in sdfg.all_interstate_edges())
 
 
-def _is_on_gpu(state: dace.SDFGState, node: nodes.LibraryNode) -> bool:
+def is_on_gpu(state: dace.SDFGState, node: nodes.LibraryNode) -> bool:
     schedules = {entry.map.schedule for entry in enclosing_maps(state, node)}
     roots = [root_container(state, edge) for edge in state.all_edges(node) if edge.data.data]
     descs = [owner.arrays[name] for owner, name in roots]
+    if isinstance(node, FusedNode):  # it takes the host's scalars by value
+        written = {edge.data.data for edge in state.out_edges(node)}
+        descs = [
+            desc
+            for desc, (_, name) in zip(descs, roots, strict=True)
+            if name in written or not isinstance(desc, data.Scalar)
+        ]
     if Schedule.GPU_Device in schedules:
         return all(desc.storage == Storage.GPU_Global or desc.transient for desc in descs)
     return schedules <= {Schedule.Sequential} and all(desc.storage == Storage.GPU_Global for desc in descs)

@@ -9,19 +9,21 @@ from dace.transformation import pass_pipeline, transformation
 
 from sdfg_mma.arch.gpus import ArchLike
 from sdfg_mma.errors import MmaError, UnsupportedProduct
+from sdfg_mma.fusion.batches import Batching
+from sdfg_mma.fusion.fuse import Notes, fuse
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.passes.einsums import Decision, decide
-from sdfg_mma.passes.expander import IMPLEMENTATION
+from sdfg_mma.passes.expansion import Campaign
 from sdfg_mma.passes.offload import needs_offload, offload, product_nodes
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.report import Report, ReportEntry
-from sdfg_mma.product.reading import is_product
-
-UNCHOSEN = (None, "specialize", IMPLEMENTATION)
+from sdfg_mma.product.chain import Chain
+from sdfg_mma.product.fused import IMPLEMENTATION
+from sdfg_mma.product.reading import is_ours, is_product
 
 
 def optimize(sdfg: dace.SDFG, arch: ArchLike = None, **options: Any) -> Report:
-    """In place: moves the graph to the GPU if need be, and expands its products. A refusal changes nothing."""
+    """In place: fuses, moves the graph to the GPU if need be, and expands its products. A refusal changes nothing."""
     if not isinstance(sdfg, dace.SDFG):
         raise MmaError(f"optimize changes an SDFG in place, not a {type(sdfg).__name__}: pass program.to_sdfg().")
     return MmaPass(arch, **options).apply_pass(sdfg, {})
@@ -45,21 +47,37 @@ class MmaPass(pass_pipeline.Pass):
         return False
 
     def apply_pass(self, sdfg: dace.SDFG, pipeline_results: dict[str, Any]) -> Report:
+        rehearsal = copy.deepcopy(sdfg)
+        self._prepare(rehearsal)
+        expansions, reasons = _decide(rehearsal, self._options)
+        if not expansions:
+            return _report(rehearsal, reasons)
+        return expand_products(sdfg, self._options, self._prepare(sdfg))
+
+    def _prepare(self, sdfg: dace.SDFG) -> Notes:
+        notes = fuse_products(sdfg, self._options)
         if needs_offload(sdfg):
-            rehearsal = copy.deepcopy(sdfg)
-            offload(rehearsal, self._options)
-            expansions, reasons = _decide(rehearsal, self._options)
-            if not expansions:
-                return _report(rehearsal, reasons)
             offload(sdfg, self._options)
-        return expand_products(sdfg, self._options)
+        return notes
 
 
-def expand_products(sdfg: dace.SDFG, options: Options) -> Report:
+def fuse_products(sdfg: dace.SDFG, options: Options) -> Notes:
+    def batching(chain: Chain) -> Batching:
+        if options.tiling or options.has_hints or options.k_block_multiple > 1:
+            return Batching(
+                chain, False, "the chain is not one kernel, since its tiling was prescribed" * bool(chain.links[1:])
+            )
+        return Batching.preferring_one_kernel(chain, options.arch, options.precision)
+
+    return fuse(sdfg, batching) if options.fuse else {}
+
+
+def expand_products(sdfg: dace.SDFG, options: Options, notes: Notes) -> Report:
     """Expands what can be, in a graph that is already on the GPU."""
-    expansions, reasons = _decide(sdfg, options)
+    (expansions, reasons), campaign = _decide(sdfg, options), Campaign(sdfg, notes)
     for expansion in expansions:
-        expansion.apply()
+        expansion.apply(campaign)
+    sdfg.reset_cfg_list()
     return _report(sdfg, reasons)
 
 
@@ -67,7 +85,7 @@ def _decide(sdfg: dace.SDFG, options: Options) -> tuple[list[Decision], dict[nod
     expansions, reasons = [], {}
     for state, node in product_nodes(sdfg):
         try:
-            if node.implementation not in UNCHOSEN:
+            if not is_ours(node):
                 raise UnsupportedProduct(f"{node.label}: its implementation is {node.implementation!r}; unset that.")
             expansions.append(decide(state, node, options))
         except UnsupportedProduct as refusal:

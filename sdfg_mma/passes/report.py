@@ -1,5 +1,6 @@
 """What became of each product of a graph."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,7 +31,7 @@ class ReportEntry:
     def of(cls, check: ProductCheck) -> "ReportEntry":
         sizes = {"extents": tuple(check.extents), "count": check.count, "workspace_bytes": check.workspace_bytes}
         choice = {"tiling": check.tilings[0], "variants": check.tilings, "explanation": check.explanation}
-        return cls(name=check.subject, reason=check.remark, **choice, **sizes)
+        return cls(name=check.subject, reason=check.remark, fused=tuple(check.fused.splitlines()), **choice, **sizes)
 
     @property
     def expanded(self) -> bool:
@@ -60,12 +61,16 @@ class Report(Sequence[ReportEntry]):
     def __repr__(self) -> str:
         if not self:
             return "No matrix products."
-        rows = [("product", "M x N x K", "instruction", "tiling", "workspace", "remark")]
+        rows = [("product", "M x N x K", "instruction", "tiling", "workspace", "fused", "remark")]
         for entry in self:
             extents, instruction = " x ".join(map(str, entry.extents)), str(entry.instruction or "not expanded")
             extents += f", {entry.count} times" if entry.count != 1 else ""
             needed = sympy.sympify(entry.workspace_bytes)
             workspace = "" if needed == 0 else f"{needed} bytes" if needed.is_number else "on demand"
             tiling = str(entry.tiling or "") + (f", or {len(entry.variants) - 1} more" if entry.variants[1:] else "")
-            rows.append((entry.name, extents, instruction, tiling, workspace, entry.reason))
+            rows.append((entry.name, extents, instruction, tiling, workspace, _counted(entry.fused), entry.reason))
         return as_table(rows)
+
+
+def _counted(names: Sequence[str]) -> str:
+    return ", ".join(name + (f" ({count} times)" if count > 1 else "") for name, count in Counter(names).items())

@@ -10,7 +10,9 @@ from sdfg_mma.arch.instructions import MmaInstruction, scalar
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.arch.types import common_type, holds, is_complex, is_element_type, is_integer, significant_bits
 from sdfg_mma.errors import MmaError, UnsupportedProduct
+from sdfg_mma.product.extents import symbols_of
 from sdfg_mma.product.product import Product
+from sdfg_mma.product.tensor import Contraction
 
 
 @dataclass(frozen=True)
@@ -22,23 +24,23 @@ class Arithmetic:
     sums: dace.typeclass
 
     @classmethod
-    def of(cls, product: Product) -> "Arithmetic":
-        for matrix in (*product.inputs, product.y):
+    def of(cls, product: Product | Contraction) -> "Arithmetic":
+        for matrix in filter(None, (product.a, product.b, product.addend, product.y)):
             if not is_element_type(matrix.dtype):
                 raise UnsupportedProduct(f"{matrix.name} holds {matrix.dtype}; use a plain number type")
-        sums = common_type(product.a.dtype, product.b.dtype)
-        wishes = [product.accumulator_type, product.addend.dtype if product.addend else None]
+        sums = common_type(product.a.dtype, product.b.dtype, *filter(None, [product.accumulator_type]))
+        wishes = [product.addend.dtype] if product.addend else []
         for factor in (product.alpha, product.beta):
-            types = [product.symbols[symbol.name] for symbol in factor.free_symbols]
+            types = [product.symbol_types.get(name, own) for name, own in symbols_of([factor]).items()]
             if any(map(is_complex, types)) or (factor.is_number and not factor.is_real):
                 wishes.append(dace.complex64)
             elif is_integer(sums) and not (factor.is_integer and all(map(is_integer, types))):
                 wishes.append(dace.float64)
-        for wish in filter(None, wishes):
+        for wish in wishes:
             if not (is_integer(sums) and is_integer(wish) and wish.bytes <= sums.bytes):  # those wrap alike
                 sums = common_type(sums, wish)
-        if is_complex(sums) and not is_complex(product.y.dtype):
-            raise UnsupportedProduct(f"a complex product does not fit {product.y.dtype.to_string()}; make that complex")
+        if is_complex(sums) and not is_complex(result := product.result_type):
+            raise UnsupportedProduct(f"a complex product does not fit {result.to_string()}; make that complex")
         return cls(product.a.dtype, product.b.dtype, sums)
 
     def __str__(self) -> str:

@@ -16,6 +16,7 @@ from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.planning.cost import MOST_PARTS
 from sdfg_mma.product.extents import upper_bound
 from sdfg_mma.product.product import Product
+from sdfg_mma.product.tensor import Contraction
 
 FEW = 4  # rows or columns of a result that a bandwidth-bound kernel serves better than tensor cores
 LARGE = 8192  # what a symbolic size is taken to be
@@ -113,7 +114,7 @@ def fitted_tiling(arch: GpuArch, product: Product, tiling: Any) -> MmaTiling:
     return fitted
 
 
-def remark_on(arch: GpuArch, product: Product, tiling: MmaTiling) -> str:
+def remark_on(arch: GpuArch, product: Product | Contraction, tiling: MmaTiling) -> str:
     """What a user should know of how this tiling computes the product."""
     arithmetic, instruction = Arithmetic.of(product), tiling.instruction
     if tiling.main_loop == VECTOR:

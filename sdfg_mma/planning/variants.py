@@ -40,7 +40,7 @@ def choose_variants(arch: GpuArch, product: Product, wishes: Wishes, winners: Wi
     legal, sizes = legal_tilings(arch, product, wishes), [size_of(arch, product, probe) for probe in _PROBES]
     sizes = list(dict.fromkeys(sizes[:1] if wishes.has_hints else sizes))
     measured = {} if wishes.has_hints else _applicable(product, wishes, winners, legal)
-    rule = _Rule(arch, product.y.dtype.bytes)
+    rule = _Rule(arch, product.result_type.bytes)
     is_constant = all(extent.is_number for extent in _extents(product))
     if not (is_constant and measured):
         for tiling in _most_useful(arch, legal, sizes):

@@ -10,15 +10,16 @@ import dace
 import sympy
 from dace import data
 
+from sdfg_mma.product.elementwise import Elementwise, position
 from sdfg_mma.product.extents import exact, symbols_of
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Batch, Matrix
 from sdfg_mma.product.product import Product, Requirement
-from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.tensor import Contraction, Tensor, is_result
 
 Storage = dace.StorageType
 HOST_STORAGES = (Storage.Default, Storage.CPU_Heap, Storage.CPU_Pinned, Storage.CPU_ThreadLocal, Storage.Register)
-_SIDES = {"a": "mk", "b": "kn", "y": "mn", "addend": "mn"}
+_SIDES = {"a": "mk", "b": "kn"}  # every other operand has those of the result
 
 
 @dataclass
@@ -40,8 +41,10 @@ def flatten(contraction: Contraction, *, in_kernel: bool, may_overlap: bool) -> 
 class _Flattener:
     def __init__(self, contraction: Contraction, in_kernel: bool, may_overlap: bool) -> None:
         self.result, self.extents = Flattened(contraction), contraction.extents
-        self.tensors, self._taken = contraction.tensors, contraction.symbols
-        self._taken |= {tensor.name for tensor in self.tensors.values()}
+        self._taken = {*contraction.symbols, *(tensor.name for tensor in contraction.tensors.values())}
+        scalars = {role: one for role, one in contraction.tensors.items() if role[:3] == "in_" and one.is_by_value}
+        self.tensors = {role: tensor for role, tensor in contraction.tensors.items() if role not in scalars}
+        self._counted = contraction.epilogue.counted_indices if contraction.epilogue else set()
         a, b, y = (set(self.tensors[role].own_indices) for role in "aby")
         summed = [index for role in "ab" for index in self.tensors[role].own_indices if index not in y]
         self.groups = {"k": self._without_units(list(dict.fromkeys(summed)))}
@@ -52,17 +55,25 @@ class _Flattener:
         outside = [index for index in contraction.y.own_indices if index not in inside and self.extents[index] != 1]
         self.batch = {index: dace.symbol(self._unused(f"batch_{n}")) for n, index in enumerate(outside)}
 
-        matrices: dict[str, Any] = {
-            role: self._matrix(role, tensor) for role, tensor in self.tensors.items() if role != "addend"
-        }
-        if (addend := self.tensors.get("addend")) is not None:
-            matrices["addend"] = (
-                matrices["y"] if _is_same(addend, self.tensors["y"]) else self._matrix("addend", addend)
-            )
+        matrices: dict[str, Any] = dict(scalars)
+        for role, tensor in self.tensors.items():  # what is updated in place is one matrix
+            twins = (other for other in self.tensors if other in matrices and self.tensors[other].is_same(tensor))
+            twin = next((other for other in twins if other not in _SIDES), None)
+            matrices[role] = matrices[twin] if twin else self._matrix(role, tensor)
+        own: dict[str, Any] = {role: matrices.get(role) for role in ("a", "b", "y", "addend")}
+        own["epilogue"] = contraction.epilogue and self._epilogue(contraction.epilogue.with_operands(matrices))
         shared = ("alpha", "beta", "debuginfo", "symbol_types", "accumulator_type")
         details = {name: getattr(contraction, name) for name in shared}
         self.result.product = Product(
-            contraction.label, more_requirements=tuple(self._requirements(contraction)), **matrices, **details
+            contraction.label, more_requirements=tuple(self._requirements(contraction)), **own, **details
+        )
+
+    def _epilogue(self, epilogue: Elementwise) -> Elementwise:
+        places = {
+            self.groups[side][0]: position(name) for side, name in (("m", "row"), ("n", "column")) if self.groups[side]
+        }
+        return epilogue.substituted(
+            {position(index).name: (places | self.batch).get(index, 0) for index in self._counted}
         )
 
     # ---- which indices make up M, N and K
@@ -72,9 +83,11 @@ class _Flattener:
 
     def _longest_run(self, side: str, indices: list[str]) -> list[str]:
         """The last indices that every operand steps through as one. The others count as batch."""
-        tensors = [tensor for role, tensor in self.tensors.items() if side in _SIDES[role]]
+        tensors = [tensor for role, tensor in self.tensors.items() if side in _SIDES.get(role, "mn")]
         indices = self._without_units(indices)
-        while not all(tensor.runs_as_one(indices, self.extents) for tensor in tensors):
+        while indices[1:] and (
+            self._counted & set(indices) or not all(tensor.runs_as_one(indices, self.extents) for tensor in tensors)
+        ):
             indices = indices[1:]
         return indices
 
@@ -104,7 +117,7 @@ class _Flattener:
                     route.append(self._dense(tensor, tensor.own_indices, Storage.CPU_Heap))
                 route.append(self._twin(route[-1]))
                 self.result.remarks.append("operands on the host are copied")
-            elif role == "y" and may_overlap:
+            elif is_result(role) and may_overlap:
                 route.append(self._dense(tensor, tensor.own_indices, Storage.GPU_Global))
                 self.result.remarks.append("its result may overlap an input, so it goes through a temporary")
             if role in ("a", "b") and not route[-1].runs_as_one(summed, self.extents):
@@ -112,7 +125,7 @@ class _Flattener:
                 route.append(self._dense(route[-1], order, Storage.GPU_Global))
                 self.result.remarks.append("an operand is copied so that its summed indices lie together")
             self.tensors[role], steps = route[-1], list(itertools.pairwise(route))
-            if role == "y":
+            if is_result(role):
                 self.result.copies_after += [(later, earlier) for earlier, later in reversed(steps)]
             else:
                 self.result.copies_before += steps
@@ -130,7 +143,7 @@ class _Flattener:
     # ---- matrices
 
     def _matrix(self, role: str, tensor: Tensor) -> Matrix:
-        groups = [self.groups[side] for side in _SIDES[role]]
+        groups = [self.groups[side] for side in _SIDES.get(role, "mn")]
         own = {index: self.batch[index] for index in tensor.own_indices if index in self.batch}
         batch: Batch = tuple((symbol, tensor.extent(index)) for index, symbol in own.items())
         if (axes := self._axes(tensor, groups)) is None:
@@ -180,7 +193,3 @@ def _is_whole_and_dense(tensor: Tensor) -> bool:
         return True
     whole = tensor.ranges == Tensor.of(tensor.name, desc, ()).ranges
     return whole and bool(desc.is_packed_c_strides() or desc.is_packed_fortran_strides())
-
-
-def _is_same(one: Tensor, other: Tensor) -> bool:
-    return (one.name, one.ranges, one.indices) == (other.name, other.ranges, other.indices)

@@ -8,6 +8,7 @@ import dace
 import sympy
 
 from sdfg_mma.errors import MmaError
+from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Operand
 from sdfg_mma.product.extents import Extent, canonical, exact, symbols_of
 from sdfg_mma.product.matrix import Batch, Matrix
 
@@ -37,7 +38,8 @@ def open_requirements(subject: str, requirements: list[Requirement]) -> list[Req
 class Product:
     """y = alpha * a @ b + beta * addend. The addend may be y itself, and is None when beta is 0.
 
-    There is one such product for each value of the indices in `batch`.
+    There is one such product for each value of the indices in `batch`. An epilogue is as a Contraction's; its operands
+    are matrices or scalars, and its positions are those along "row" and "column".
     """
 
     label: str
@@ -51,6 +53,7 @@ class Product:
     symbol_types: dict[str, dace.typeclass] = field(default_factory=dict)  # as declared around the source node
     accumulator_type: dace.typeclass | None = None  # the least that the source node asks for
     more_requirements: tuple[Requirement, ...] = ()
+    epilogue: Elementwise | None = None
 
     @property
     def m(self) -> sympy.Expr:
@@ -73,8 +76,13 @@ class Product:
         return self.y.count
 
     @property
+    def result_type(self) -> dace.typeclass:
+        """What the sums are rounded to. Choices go by this, so that an epilogue changes none of them."""
+        return self.epilogue.types[PRODUCT] if self.epilogue else self.y.dtype
+
+    @property
     def type_names(self) -> list[str]:
-        return [matrix.dtype.to_string() for matrix in (self.a, self.b, self.y)]
+        return [dtype.to_string() for dtype in (self.a.dtype, self.b.dtype, self.result_type)]
 
     @property
     def majors(self) -> str:
@@ -90,14 +98,22 @@ class Product:
         matrices = {role: getattr(self, role) for role in ("a", "b", "y", "addend")}
         changed: dict[str, Any] = {role: matrix and matrix.substituted(values) for role, matrix in matrices.items()}
         types = self.symbol_types | {symbol.name: symbol.dtype for symbol in values.values()}
+        if self.epilogue:
+            operands = {role: one.substituted(values) for role, one in self.epilogue.operands.items()}
+            changed["epilogue"] = self.epilogue.with_operands(operands)
         return dataclasses.replace(self, symbol_types=types, **changed)
 
     def operand(self, role: str) -> Matrix:
         return {"A": self.a, "B": self.b, "Y": self.y}[role]
 
     @property
-    def inputs(self) -> list[Matrix]:
-        return [self.a, self.b] + ([self.addend] if self.addend else [])
+    def inputs(self) -> list[Operand]:
+        loads = [operand for _, operand in self.epilogue.loads] if self.epilogue else []
+        return [self.a, self.b, *([self.addend] if self.addend else []), *loads]
+
+    @property
+    def outputs(self) -> list[Matrix]:
+        return [matrix for _, matrix in self.epilogue.stores] if self.epilogue else [self.y]
 
     @property
     def symbols(self) -> dict[str, dace.typeclass]:
@@ -107,7 +123,7 @@ class Product:
             self.beta,
             *(side for need in self.more_requirements for side in (need.left, need.right)),
         ]
-        for matrix in (*self.inputs, self.y):
+        for matrix in (one for one in (*self.inputs, *self.outputs) if isinstance(one, Matrix)):
             mentions += [
                 *matrix.first.start,
                 *(extent for _, extent in matrix.batch),
@@ -115,7 +131,9 @@ class Product:
                 *matrix.steps,
                 *matrix.desc.free_symbols,
             ]
-        return {name: self.symbol_types.get(name, dtype) for name, dtype in symbols_of(mentions).items()}
+        found = symbols_of(mentions) | (self.epilogue.symbols if self.epilogue else {})
+        indices = {index.name for index, _ in self.batch}
+        return {name: self.symbol_types.get(name, dtype) for name, dtype in found.items() if name not in indices}
 
     @property
     def requirements(self) -> list[Requirement]:

@@ -14,9 +14,11 @@ from dace.sdfg import utils
 
 from sdfg_mma.arch.types import is_complex, is_element_type
 from sdfg_mma.errors import MmaError, UnsupportedProduct
+from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.extents import exact, provably_equal, range_length
+from sdfg_mma.product.fused import IMPLEMENTATION, Connected, FusedProduct, ProductChain
 from sdfg_mma.product.notation import indices_of
-from sdfg_mma.product.scopes import enclosing_map, enclosing_maps, root_container
+from sdfg_mma.product.scopes import access_of, in_kernel, root_of_access
 from sdfg_mma.product.tensor import Contraction, Tensor
 
 _FACTOR_CONNECTORS = {
@@ -27,12 +29,17 @@ _FACTOR_CONNECTORS = {
     blas.Dot: ("_x", "_y"),
     TensorDot: ("_left_tensor", "_right_tensor"),
 }
-PRODUCT_NODES = (*_FACTOR_CONNECTORS, blas.Einsum)
+PRODUCT_NODES = (*_FACTOR_CONNECTORS, blas.Einsum, FusedProduct, ProductChain)
 
 
 def is_product(node: Any) -> bool:
     """An einsum of one operand only transposes or sums it."""
     return isinstance(node, PRODUCT_NODES) and (not isinstance(node, blas.Einsum) or "," in node.einsum_str)
+
+
+def is_ours(node: nodes.LibraryNode) -> bool:
+    """Whether the user has chosen no other implementation."""
+    return node.implementation in (None, "specialize", IMPLEMENTATION)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,10 +61,46 @@ class OperandEdges:
         return cls(inputs.pop(names[0]), inputs.pop(names[1]), next(iter(inputs.values()), None), outputs[0])
 
 
-def read_contraction(state: dace.SDFGState, node: nodes.LibraryNode) -> Contraction:
+def edges_by_role(state: dace.SDFGState, node: nodes.LibraryNode) -> dict[str, Any]:
+    if isinstance(node, FusedProduct):
+        return {connector[1:]: edge for connector, edge in edges_by_connector(state, node).items()}
+    return {role: edge for role, edge in vars(OperandEdges.of(state, node)).items() if edge is not None}
+
+
+def edges_by_connector(state: dace.SDFGState, node: nodes.LibraryNode) -> dict[str, Any]:
+    inputs = {edge.dst_conn: edge for edge in state.in_edges(node) if edge.dst_conn}
+    return inputs | {edge.src_conn: edge for edge in state.out_edges(node) if edge.src_conn}
+
+
+def declared_types(state: dace.SDFGState, node: nodes.Node | None = None) -> dict[str, dace.typeclass]:
+    """Of the symbols and containers that a node, or all of a state, can name."""
+    symbols = state.symbols_defined_at_state() if node is None else state.symbols_defined_at(node)
+    # Loading a graph retypes its sizes by the graph's own symbols, whatever a loop makes of them.
+    return {name: desc.dtype for name, desc in state.sdfg.arrays.items()} | dict(symbols) | state.sdfg.symbols
+
+
+def read_chain(state: dace.SDFGState, node: ProductChain) -> Chain:
+    return node.chain(_connected(state, node), declared_types(state, node))
+
+
+def _connected(state: dace.SDFGState, node: nodes.LibraryNode) -> Connected:
+    edges = edges_by_connector(state, node)
+
+    def tensor(connector: str) -> Tensor:
+        if connector not in edges or edges[connector].data.is_empty() or edges[connector].data.wcr:
+            raise UnsupportedProduct(f"it needs a plain memlet at {connector}; connect one")
+        return _tensor(state, edges[connector], connector)
+
+    return tensor
+
+
+def read_contraction(state: dace.SDFGState, node: nodes.LibraryNode, declared: Any = None) -> Contraction:
     """Raises UnsupportedProduct, with the cause and a remedy, for a node that is no product of plain arrays."""
-    if not is_product(node):
+    if not is_product(node) or isinstance(node, ProductChain):
         raise UnsupportedProduct(f"this {type(node).__name__} is no product; choose another implementation")
+    declared = declared_types(state, node) if declared is None else declared
+    if isinstance(node, FusedProduct):
+        return node.contraction(_connected(state, node), declared)
     edges = OperandEdges.of(state, node)
     tensors = [_tensor(state, edges.a, "A"), _tensor(state, edges.b, "B"), _tensor(state, edges.y, "the result")]
     tensors[2].desc.dtype = result_type(state, edges.y)
@@ -70,8 +113,6 @@ def read_contraction(state: dace.SDFGState, node: nodes.LibraryNode) -> Contract
         _check_sum(state, node, edges, beta)
         beta = sympy.S.One
     addend = None if beta == 0 else y if edges.addend is None else _addend(state, edges.addend, y)
-    declared = {name: desc.dtype for name, desc in state.sdfg.arrays.items()} | state.symbols_defined_at(node)
-    declared |= state.sdfg.symbols  # loading a graph retypes its sizes by these, whatever a loop makes of them
     sums = getattr(node, "accumulator_type", None)
     return Contraction(node.label, a, b, y, addend, alpha, beta, sums, node.debuginfo, declared)
 
@@ -91,38 +132,26 @@ def result_type(state: dace.SDFGState, edge: Any) -> dace.typeclass:
     return desc.dtype
 
 
-def output_may_overlap_input(state: dace.SDFGState, node: nodes.LibraryNode) -> bool:
-    """Whether a block could overwrite what another has yet to read."""
-    edges = OperandEdges.of(state, node)
-    written, target = edges.y.data, root_container(state, edges.y)
-    for edge in [edges.a, edges.b] + ([edges.addend] if edges.addend else []):
-        source = root_container(state, edge)
-        roots = [owner.arrays[name] for owner, name in (source, target)]
-        if source != target:
-            may_alias = not any(desc.transient for desc in roots) and any(getattr(d, "may_alias", 0) for d in roots)
-            if may_alias or any(isinstance(desc, data.Reference) for desc in roots):
-                return True
-        elif edge.data.data != written.data:
-            return True
-        elif edge.data.subset == written.subset and edge is edges.addend:
-            continue  # each element is read by the thread that writes it
-        elif subsets.intersects(edge.data.subset, written.subset) is not False:
-            return True
-    return False
-
-
 def _tensor(state: dace.SDFGState, edge: Any, role: str) -> Tensor:
-    desc = state.sdfg.arrays[edge.data.data]
-    if "." in edge.data.data or not isinstance(desc, data.Array | data.Scalar) or not is_element_type(desc.dtype):
-        raise UnsupportedProduct(f"{role} ({edge.data.data}) is not a plain array of numbers; copy it into one")
+    return tensor_at(state, access_of(state, edge), edge.data.subset, role, edge.data.data)
+
+
+def tensor_at(
+    state: dace.SDFGState, access: nodes.AccessNode, subset: subsets.Range | None, role: str, name: str = ""
+) -> Tensor:
+    """A part of what an access node stands for, as yet without indices."""
+    name = name or access.data
+    desc = state.sdfg.arrays[name]
+    if "." in name or not isinstance(desc, data.Array | data.Scalar) or not is_element_type(desc.dtype):
+        raise UnsupportedProduct(f"{role} ({name}) is not a plain array of numbers; copy it into one")
     # Views and connectors may not know yet where their memory lies.
-    owner, name = root_container(state, edge)
+    root = owner, root_name = root_of_access(state, access)
     located = desc.clone()
-    located.storage = owner.arrays[name].storage
-    tensor = Tensor.of(edge.data.data, located, (), edge.data.subset)
+    located.storage = owner.arrays[root_name].storage
+    tensor = Tensor.of(name, located, (), subset)
     if any(step.is_negative for _, _, step in tensor.ranges) or any(getattr(desc, "offset", ())):
-        raise UnsupportedProduct(f"{role} ({edge.data}) has a negative step or an index offset; copy it first")
-    return tensor
+        raise UnsupportedProduct(f"{role} ({tensor.memlet}) has a negative step or an index offset; copy it first")
+    return dataclasses.replace(tensor, access=access, root=root)
 
 
 def _addend(state: dace.SDFGState, edge: Any, y: Tensor) -> Tensor:
@@ -158,14 +187,11 @@ def _factor(state: dace.SDFGState, node: nodes.LibraryNode, name: str, default: 
         if not value.is_finite:
             raise UnsupportedProduct(f"its {name} is {value}; use a finite number")
         return sympy.Integer(int(value)) if value.is_real and float(value).is_integer() else value
-    in_kernel = enclosing_map(state, node, dace.ScheduleType.GPU_Device) is not None
     for symbol in value.free_symbols:
-        desc = state.sdfg.arrays.get(symbol.name)
-        if desc is None:
-            known = symbol.name in state.symbols_defined_at(node)
+        if symbol.name in state.sdfg.arrays:
+            known = may_be_factor(state.sdfg, symbol.name) and not in_kernel(state, node)
         else:
-            on_host = desc.storage != dace.StorageType.GPU_Global and not in_kernel
-            known = isinstance(desc, data.Scalar) and not desc.transient and on_host and state.sdfg.parent is None
+            known = symbol.name in state.symbols_defined_at(node)
         if not known:
             raise UnsupportedProduct(
                 f"its {name} uses {symbol}; make that a symbol or a scalar argument of the program"
@@ -173,10 +199,17 @@ def _factor(state: dace.SDFGState, node: nodes.LibraryNode, name: str, default: 
     return value
 
 
+def may_be_factor(sdfg: dace.SDFG, name: str) -> bool:
+    """Whether alpha or beta may name this container as they would a symbol."""
+    desc = sdfg.arrays[name]
+    on_host = desc.storage != dace.StorageType.GPU_Global
+    return isinstance(desc, data.Scalar) and not desc.transient and on_host and sdfg.parent is None
+
+
 def _check_sum(state: dace.SDFGState, node: nodes.LibraryNode, edges: OperandEdges, beta: sympy.Expr) -> None:
     """DaCe's own specialization restates a sum as beta = 1, and leaves it on the edge."""
     wcr = edges.y.data.wcr
     if detect_reduction_type(wcr) != dace.ReductionType.Sum or (beta != 0 and (beta != 1 or edges.addend)):
         raise UnsupportedProduct(f"its result is combined by `{wcr}`; write it to a temporary first")
-    if any(entry.map.schedule == dace.ScheduleType.GPU_Device for entry in enclosing_maps(state, node)):
+    if in_kernel(state, node):
         raise UnsupportedProduct("a map's iterations add to its result concurrently; write it to a temporary first")

@@ -31,6 +31,10 @@ def enclosing_map(state: dace.SDFGState, node: nodes.Node, schedule: dace.Schedu
     return next((entry for entry in enclosing_maps(state, node) if entry.map.schedule == schedule), None)
 
 
+def in_kernel(state: dace.SDFGState, node: nodes.Node) -> bool:
+    return enclosing_map(state, node, dace.ScheduleType.GPU_Device) is not None
+
+
 def in_outermost_symbols(sdfg: dace.SDFG, value: Any) -> sympy.Expr | None:
     """A nested graph's expression in the symbols that the whole program is called with, if it depends on no others."""
     expression = exact(value)
@@ -44,9 +48,14 @@ def in_outermost_symbols(sdfg: dace.SDFG, value: Any) -> sympy.Expr | None:
 
 def root_container(state: dace.SDFGState, edge: Any) -> tuple[dace.SDFG, str]:
     """The container that owns the memory behind an edge, through views and the connectors of nested graphs."""
+    return root_of_access(state, access_of(state, edge))
+
+
+def access_of(state: dace.SDFGState, edge: Any) -> nodes.AccessNode:
+    """The node of the container that an edge's memlet names."""
     path = state.memlet_path(edge)
     ends = [end for end in (path[0].src, path[-1].dst) if isinstance(end, nodes.AccessNode)]
-    return root_of_access(state, next(end for end in ends if end.data.split(".")[0] == edge.data.data.split(".")[0]))
+    return next(end for end in ends if end.data.split(".")[0] == edge.data.data.split(".")[0])
 
 
 def root_of_access(state: dace.SDFGState, access: nodes.AccessNode) -> tuple[dace.SDFG, str]:

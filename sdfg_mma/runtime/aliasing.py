@@ -9,6 +9,7 @@ from dace import nodes
 from dace.transformation.passes.analysis import ControlFlowBlockReachability
 
 from sdfg_mma.nodes import ProductCheck
+from sdfg_mma.product.scopes import root_container
 
 
 def reads_come_first(sdfg: dace.SDFG, read: str, written: str) -> bool:
@@ -30,7 +31,7 @@ def _precedes(state: dace.SDFGState, source: nodes.AccessNode, target: nodes.Acc
         return False
     writers = {state.entry_node(node) or node for node in _past_views(state, target, state.predecessors)}
     return all(
-        nx.has_path(state.nx, reader, target) and (reader not in writers or _is_one_statement(state, reader))
+        nx.has_path(state.nx, reader, target) and (reader not in writers or _is_one_statement(state, reader, source))
         for reader in _past_views(state, source, state.successors)
     )
 
@@ -41,10 +42,13 @@ def _past_views(state: dace.SDFGState, node: nodes.Node, neighbours: Callable[[A
         yield from _past_views(state, other, neighbours) if is_view else [other]
 
 
-def _is_one_statement(state: dace.SDFGState, node: nodes.Node) -> bool:
+def _is_one_statement(state: dace.SDFGState, node: nodes.Node, source: nodes.AccessNode) -> bool:
     if isinstance(node, nodes.NestedSDFG):
         checks = [inner for inner, _ in node.sdfg.all_nodes_recursive() if isinstance(inner, ProductCheck)]
-        return node.no_inline and {check.subject for check in checks} == {node.label}
+        late = {name for check in checks for name in check.late_reads.split()}
+        edges = (edge for edge in state.in_edges(node) if edge.dst_conn in late)
+        is_late = any(root_container(state, edge)[1] == source.data for edge in edges)
+        return node.no_inline and {check.subject for check in checks} == {node.label} and not is_late
     if isinstance(node, nodes.MapEntry):
         inside = state.scope_subgraph(node, False, False).nodes()
         return node.map.schedule != dace.ScheduleType.Sequential and [type(one) for one in inside] == [nodes.Tasklet]

@@ -152,6 +152,8 @@ def _configured_for(arch: GpuArch) -> Iterator[None]:
     settings = {
         "compiler.cuda.backend": "cuda",
         "compiler.cuda.cuda_arch": str(arch.compute_capability),
+        # Ours never contract a multiply-add. If DaCe's own kernels did, fusing a tasklet would change its bits.
+        "compiler.cuda.args": f"{dace.Config.get('compiler', 'cuda', 'args')} -fmad=false",
         "compiler.cuda.path": str(toolchain.toolkit_root()),
         "compiler.cuda.max_concurrent_streams": 0,  # with a limit, DaCe indexes past its array of streams
         "compiler.unique_functions": "none",  # this and the next would each go through the whole graph once more

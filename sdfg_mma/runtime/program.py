@@ -15,7 +15,7 @@ from sdfg_mma.errors import MmaError
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.passes.leftovers import check_leftovers
 from sdfg_mma.passes.offload import move_arguments_to_gpu, needs_offload, offload
-from sdfg_mma.passes.optimize import expand_products
+from sdfg_mma.passes.optimize import expand_products, fuse_products
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.report import Report
 from sdfg_mma.runtime.build import Build, build
@@ -74,11 +74,12 @@ def compile(
 
 def expand_for_call(sdfg: dace.SDFG, options: Options) -> Report:
     """As `optimize`, but the arguments lie on the GPU too, and no product may be left to DaCe."""
+    notes = fuse_products(sdfg, options)
     must_move = needs_offload(sdfg)
     move_arguments_to_gpu(sdfg)
     if must_move:
         offload(sdfg, options)
-    report = expand_products(sdfg, options)
+    report = expand_products(sdfg, options, notes)
     check_leftovers(sdfg, report)
     return report
 

@@ -59,6 +59,29 @@ SDFG_MMA_DEVICE void copy_now(T *to, const T *from, int bytes = 16) {
   store(to, vector);
 }
 
+template <bool Asynchronous, class T>
+SDFG_MMA_DEVICE void copy_element(T *to, const T *from) {
+  if constexpr (Asynchronous && sizeof(T) >= 4 && alignof(T) == sizeof(T))
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from), "n"(sizeof(T))
+                 : "memory");
+  else *to = *from;
+}
+
+// In vectors, if both ends start on one.
+template <bool Asynchronous, int Count, int Threads, class T>
+SDFG_MMA_DEVICE void copy_span(T *to, const T *from, unsigned lane) {
+  constexpr int width = 16 / sizeof(T);
+  const bool aligned = (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % 16 == 0;
+  const int in_vectors = aligned ? Count / width * width : 0;
+#pragma unroll 4
+  for (int at = lane * width; at < in_vectors; at += Threads * width) {
+    if constexpr (Asynchronous) copy_async(shared_address(to + at), from + at);
+    else *reinterpret_cast<uint4 *>(to + at) = *reinterpret_cast<const uint4 *>(from + at);
+  }
+#pragma unroll 2
+  for (int at = in_vectors + lane; at < Count; at += Threads) copy_element<Asynchronous>(to + at, from + at);
+}
+
 // ---- mbarriers
 
 SDFG_MMA_DEVICE void barrier_init(uint64_t *barrier, int arrivals) {

@@ -47,8 +47,9 @@ using Words = std::conditional_t<Bytes == 16, uint4, std::conditional_t<Bytes ==
               std::conditional_t<Bytes == 4, uint32_t, Vector<T, Count>>>>;
 
 template <int Count, class T>
-SDFG_MMA_DEVICE Vector<T, Count> load(const T *from) {
-  const auto words = *reinterpret_cast<const Words<T, Count> *>(from);
+SDFG_MMA_DEVICE Vector<T, Count> load(const T *from, bool wanted = true) {
+  Words<T, Count> words{};
+  if (wanted) words = *reinterpret_cast<const Words<T, Count> *>(from);
   Vector<T, Count> vector;
   memcpy(&vector, &words, sizeof words);
   return vector;
@@ -153,6 +154,26 @@ template <class T>
 SDFG_MMA_DEVICE T exchange(T value, int bits) {
   if constexpr (Complex<T>) return {exchange(value.real(), bits), exchange(value.imag(), bits)};
   else return __shfl_xor_sync(0xffffffff, value, bits);
+}
+
+// Four neighbouring lanes each hold four pairs. Pair j of lane i changes places with pair i of lane j.
+template <class T>
+SDFG_MMA_DEVICE Vector<T, 8> transposed_in_quad(Vector<T, 8> vector) {
+  std::conditional_t<sizeof(T) == 2, uint32_t, uint16_t> pairs[4];
+  memcpy(pairs, &vector, sizeof pairs);
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if (low & bit) continue;
+      const uint32_t own = pairs[low], other = pairs[low + bit], received = exchange(upper ? own : other, bit);
+      pairs[low] = upper ? received : own;
+      pairs[low + bit] = upper ? other : received;
+    }
+  }
+  memcpy(&vector, pairs, sizeof pairs);
+  return vector;
 }
 
 // Keeps the compiler from moving uses of a register across an asynchronous instruction's fence or wait.

@@ -1,0 +1,1 @@
+"""Moving a product's neighbours into it."""

@@ -1,0 +1,171 @@
+"""Replacing a map or a loop over products by one chain, or by one batched product for each."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import dace
+from dace import data, nodes
+from dace.sdfg.state import AbstractControlFlowRegion, LoopRegion
+
+from sdfg_mma.arch.gpus import GpuArch
+from sdfg_mma.errors import MmaError
+from sdfg_mma.fusion.contractions import replace_map
+from sdfg_mma.fusion.prologues import REORDERS
+from sdfg_mma.fusion.scope import Scope, Unfusable
+from sdfg_mma.planning.chains import plan_chain
+from sdfg_mma.product.chain import Chain
+from sdfg_mma.product.fused import FusedProduct, ProductChain
+from sdfg_mma.product.overlap import may_overlap
+from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.uses import Uses
+
+_TILE_SIDE = 64  # from which a lone product fills the tiles of a batched launch
+
+
+def check_chainable(chain: Chain, arch: GpuArch, precision: str) -> None:
+    """Raises an MmaError, with the cause, unless a chain can be one kernel."""
+    for result, other in itertools.product(chain.outputs, (*chain.inputs, *chain.outputs)):
+        if chain.key(result) != chain.key(other) and may_overlap(result, other):
+            raise Unfusable(f"it uses overlapping parts of {result.name}")
+    if any(result.is_by_value for link in chain.links for result in link.results):
+        raise Unfusable("a result in it is a scalar")
+    plan_chain(arch, chain, precision)
+
+
+def wants_one_kernel(chain: Chain) -> bool:
+    extents = [extent for index, extent in chain.links[0].extents.items() if not chain.is_outer(index)]
+    return bool(chain.links[1:] or chain.picks) or all(one.is_number and one < _TILE_SIDE for one in extents)
+
+
+@dataclass(frozen=True)
+class Batching:
+    """A decision to replace a map or a loop."""
+
+    chain: Chain
+    as_one_kernel: bool
+    remark: str = ""
+
+    def __post_init__(self) -> None:
+        if self.chain.picks and not self.as_one_kernel:
+            raise Unfusable(self.remark or "only a chain picks its operands by an index array")
+        for link, result in itertools.product(self.chain.links, self.chain.outputs):
+            is_read = any(source.name == result.name for source in link.sources.values())
+            if isinstance(result.desc, data.View) and (is_read or self.chain.links[1:]):
+                raise Unfusable(f"it reads and writes the view {result.name}")
+
+    @classmethod
+    def preferring_one_kernel(cls, chain: Chain, arch: GpuArch, precision: str) -> "Batching":
+        if not wants_one_kernel(chain):
+            return cls(chain, False)
+        try:
+            check_chainable(chain, arch, precision)
+        except MmaError as refusal:
+            return cls(chain, False, f"the chain is not one kernel, since {refusal}")
+        return cls(chain, True)
+
+    def replace_map(self, inside: Scope) -> list[nodes.Node]:
+        state, old = inside.state, inside.nodes
+        sources = {edge.src.data: edge.src for edge in state.in_edges(inside.entries[0]) if edge.data.data}
+        sinks = {edge.dst.data: edge.dst for edge in state.out_edges(inside.exits[0]) if edge.data.data}
+        added = self._add(state, inside.uses, sources, sinks)
+        replace_map(inside.outer, old, added[0], added[-1])
+        return added
+
+    def replace_loop(self, loop: LoopRegion, uses: Uses) -> list[nodes.Node]:
+        region, sdfg = loop.parent_graph, loop.sdfg
+        state = region.add_state(f"{loop.label}_batched", is_start_block=region.start_block is loop)
+        for edge in region.in_edges(loop):
+            region.add_edge(edge.src, state, edge.data)
+        for edge in region.out_edges(loop):
+            region.add_edge(state, edge.dst, edge.data)
+        start = region.start_block
+        region.remove_node(loop)
+        region.start_block = region.node_id(start)
+        added = self._add(state, uses, {}, {})
+        uses.release([access for inner in loop.states() for access in inner.data_nodes()])
+        for name in symbols_set_in(loop) & sdfg.symbols.keys() - symbols_set_in(sdfg):
+            sdfg.remove_symbol(name)
+        return added
+
+    def _add(
+        self,
+        state: dace.SDFGState,
+        uses: Uses,
+        sources: dict[str, nodes.AccessNode],
+        sinks: dict[str, nodes.AccessNode],
+    ) -> list[nodes.Node]:
+        chain, label = self.chain, "chain" if self.as_one_kernel else "batch"
+        links = [link.noting(label, REORDERS).noting(remark=self.remark) for link in chain.links]
+        latest = dict(sources)
+
+        def read(tensor: Tensor) -> Tensor:
+            return dataclasses.replace(tensor, access=latest.setdefault(tensor.name, nodes.AccessNode(tensor.name)))
+
+        def connected(link: Contraction, written: dict[str, nodes.AccessNode]) -> Contraction:
+            results = {role: one for role, one in link.tensors.items() if role not in link.sources}
+            results = {role: dataclasses.replace(one, access=written[one.name]) for role, one in results.items()}
+            return link.with_tensors({role: read(tensor) for role, tensor in link.sources.items()} | results)
+
+        def new_accesses(results: list[Tensor], later: list[Contraction]) -> dict[str, nodes.AccessNode]:
+            again = {result.name for link in later for result in link.results}
+            return {
+                one.name: (one.name not in again and sinks.get(one.name)) or nodes.AccessNode(one.name)
+                for one in results
+            }
+
+        added: list[nodes.Node] = []
+        if self.as_one_kernel:
+            written = new_accesses([result for link in links for result in link.results], [])
+            picks = {index: read(tensor) for index, tensor in chain.picks.items()}
+            whole = dataclasses.replace(chain, links=tuple(connected(link, written) for link in links), picks=picks)
+            added.append(ProductChain.add(state, whole))
+        else:
+            links = list(map(_with_batched_temporaries(state.sdfg, chain), links))
+            for number, link in enumerate(links, 1):
+                written = new_accesses(link.results, links[number:])
+                added.append(FusedProduct.add(state, connected(link, written)))
+                latest |= written
+            for before, after in itertools.pairwise(added):
+                for access in (one for one in state.successors(before) if not state.edges_between(one, after)):
+                    state.add_nedge(access, after, dace.Memlet())
+        uses.note(state, [one for node in added for one in (*state.predecessors(node), *state.successors(node))])
+        return added
+
+
+def _with_batched_temporaries(sdfg: dace.SDFG, chain: Chain) -> Callable[[Contraction], Contraction]:
+    """Gives each temporary a container with room for all elements."""
+    containers: dict[str, tuple[str, data.Data]] = {}
+
+    def batched(tensor: Tensor) -> Tensor:
+        if tensor.name not in chain.temporaries:
+            return tensor
+        if tensor.name not in containers:
+            shape, storage = [*chain.extents.values(), *tensor.lengths], chain.outputs[0].desc.storage
+            name = f"{tensor.name.rstrip('.')}_batch"
+            containers[tensor.name] = sdfg.add_transient(name, shape, tensor.dtype, storage, find_new_name=True)
+        return Tensor.of(*containers[tensor.name], (*chain.batch_indices, *tensor.indices))
+
+    return lambda link: link.mapped(batched)
+
+
+def symbols_set_in(region: AbstractControlFlowRegion) -> set[str]:
+    loops = (one for one in region.all_control_flow_regions() if isinstance(one, LoopRegion))
+    return {loop.loop_variable for loop in loops} | {
+        n for e in region.all_interstate_edges() for n in e.data.assignments
+    }
+
+
+def check_nothing_leaks(loop: LoopRegion, free_symbols: Callable[[Any], set[str]]) -> None:
+    """The loop's symbols vanish with it."""
+    own, inner = symbols_set_in(loop), loop
+    while inner is not loop.sdfg:
+        region = inner.parent_graph
+        used = {name for block in region.nodes() if block is not inner for name in free_symbols(block)}
+        used |= {name for edge in region.edges() for name in edge.data.read_symbols()}
+        used |= {name for code in region.get_meta_codeblocks() for name in code.get_free_symbols()}
+        if leaked := sorted(used & own):
+            raise Unfusable(f"{leaked[0]} is used outside it")
+        inner = region

@@ -1,0 +1,225 @@
+"""Reading the body of a map or a loop as a sequence of products, over all its iterations at once."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import dace
+import networkx as nx
+import sympy
+from dace import data, nodes
+from dace.sdfg.state import ControlFlowRegion, LoopRegion
+from dace.symbolic import pystr_to_symbolic
+from dace.transformation.passes.analysis import loop_analysis
+
+from sdfg_mma.arch.types import is_integer
+from sdfg_mma.fusion.flow import Flow
+from sdfg_mma.fusion.neighbours import fuse_neighbours
+from sdfg_mma.fusion.scope import Axis, Scope, Unfusable, over_iterations
+from sdfg_mma.fusion.statements import ProductStatement
+from sdfg_mma.product.chain import Chain
+from sdfg_mma.product.elementwise import position
+from sdfg_mma.product.extents import exact, provably_equal, substitute, symbols_of
+from sdfg_mma.product.overlap import may_overlap
+from sdfg_mma.product.reading import tensor_at
+from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.uses import Uses
+
+
+@dataclass
+class _Body:
+    """One iteration."""
+
+    links: list[Contraction] = field(default_factory=list)
+    picks: dict[str, Tensor] = field(default_factory=dict)  # symbols that are read from an array
+    temporaries: set[str] = field(default_factory=set)
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "_Body":
+        picks = {name: change(tensor) for name, tensor in self.picks.items()}
+        return _Body([link.mapped(change) for link in self.links], picks, self.temporaries)
+
+    def substituted(self, values: dict[str, Any]) -> "_Body":
+        picks = {name: tensor.substituted(values) for name, tensor in self.picks.items()}
+        return _Body([link.substituted(values) for link in self.links], picks, self.temporaries)
+
+
+def chain_of_map(inside: Scope, uses_of: Callable[[dace.SDFG], Uses]) -> Chain:
+    first, *others = inside.children
+    if isinstance(first, nodes.NestedSDFG) and not others:
+        body = _read_nested(inside, first, uses_of(first.sdfg))
+    else:
+        body = _Body(_links(inside, set(inside.axes)))
+        body.temporaries = _confined(body, inside.uses, inside.children)
+    return _over_iterations(body, inside.axes)
+
+
+def chain_of_loop(loop: LoopRegion, uses: Uses) -> Chain:
+    bounds = (
+        loop_analysis.get_init_assignment(loop),
+        loop_analysis.get_loop_end(loop),
+        loop_analysis.get_loop_stride(loop),
+    )
+    statements = [loop_analysis.get_assignments(one) for one in (loop.init_statement, loop.update_statement)]
+    if None in bounds or loop.inverted or any(list(one) != [loop.loop_variable] for one in statements):
+        raise Unfusable("it is no plain counting loop")
+    start, last, step = map(exact, bounds)
+    if not step.is_Integer or (step > 0) != ("<" in loop.loop_condition.as_string):
+        raise Unfusable("it is no plain counting loop")
+    if step == -1:
+        start, last, step = last, start, -step
+    axes = {loop.loop_variable: Axis(start, last, step, uses.sdfg.symbols.get(loop.loop_variable, dace.int64))}
+    changing = {loop.loop_variable, *(name for edge in loop.edges() for name in edge.data.assignments)}
+    if any(
+        name in changing or (name in uses.sdfg.arrays and uses.is_written(name)) for name in symbols_of([start, last])
+    ):
+        raise Unfusable("its range is not fixed")
+    return _over_iterations(_read_region(loop, uses, set(axes)), axes)
+
+
+def _links(scope: Scope, varying: set[str]) -> list[Contraction]:
+    """Nothing but products may be left of the scope once they have taken in their neighbours."""
+    flow = Flow(scope, varying)
+    fuse_neighbours(flow)
+    refusals = [refusal for product in flow.products for refusal in product.refusals.values()]
+    for node in flow.graph if flow.products else scope.children:
+        is_view = isinstance(node, nodes.AccessNode) and isinstance(node.desc(scope.state.sdfg), data.View)
+        if not isinstance(node, ProductStatement | nodes.AccessNode) or not flow.products:
+            raise Unfusable(f"its body holds more than products ({(refusals or [node.label])[0]})")
+        if is_view and node in scope.children:
+            raise Unfusable(f"its body reshapes {node.data}")
+    if flow.unread_copies:
+        raise Unfusable("its body holds a copy that converts or reshapes")
+    return [node.work for node in nx.topological_sort(flow.graph) if isinstance(node, ProductStatement)]
+
+
+def _confined(body: _Body, uses: Uses, accesses: Any) -> set[str]:
+    return {result.name for link in body.links for result in link.results if uses.is_confined(result.name, accesses)}
+
+
+def _read_region(region: ControlFlowRegion, uses: Uses, varying: set[str]) -> _Body:
+    """States that follow each other, and the assignments between them."""
+    body, values, block, accesses = _Body(), dict[str, sympy.Expr](), region.start_block, set()
+    assigned = [name for edge in region.edges() for name in edge.data.assignments]
+    if len(set(assigned) - varying) < len(assigned) or not nx.is_directed_acyclic_graph(region.nx):
+        raise Unfusable("its body changes a symbol twice")
+    while True:
+        edges = region.out_edges(block)
+        if not isinstance(block, dace.SDFGState) or len(edges) > 1 or not all(e.data.is_unconditional() for e in edges):
+            raise Unfusable("its body branches or loops")
+        links = _links(Scope(block, uses, is_body=True), varying | set(assigned))
+        body.links += [link.substituted(values) for link in links]
+        accesses |= set(block.data_nodes())
+        pending = set(assigned) - values.keys() - body.picks.keys()
+        reads = {name for edge in edges for name in edge.data.read_symbols()}
+        if pending & (reads | {name for link in links for name in link.symbols}):
+            raise Unfusable("a symbol carries over from one iteration to the next")
+        if not edges:
+            break
+        for name, text in edges[0].data.assignments.items():
+            if set(uses.sdfg.arrays) & reads:
+                body.picks[name] = _picked(block, text).substituted(values)
+            else:
+                values[name] = substitute(pystr_to_symbolic(text), values)
+        block = edges[0].dst
+    body.temporaries = _confined(body, uses, accesses)
+    return body
+
+
+def _picked(state: dace.SDFGState, text: str) -> Tensor:
+    """The element of an integer array that an assignment reads."""
+    name = text.partition("[")[0]
+    desc = state.sdfg.arrays.get(name)
+    if type(desc) is not data.Array or not is_integer(desc.dtype) or text.count("[") != 1 or not text.endswith("]"):
+        raise Unfusable(f"its body computes an index as {text}")
+    tensor = tensor_at(state, nodes.AccessNode(name), dace.Memlet(text).subset, "an index")
+    return dataclasses.replace(tensor, indices=(None,) * len(tensor.ranges))
+
+
+def _read_nested(inside: Scope, node: nodes.NestedSDFG, uses: Uses) -> _Body:
+    """In the outer graph's names."""
+    state, mapping = inside.state, {name: exact(value) for name, value in node.symbol_mapping.items()}
+    varying = {name for name, value in mapping.items() if symbols_of([value]).keys() & inside.axes.keys()}
+    body = _read_region(node.sdfg, uses, varying).substituted(mapping)
+    edges = {edge.dst_conn: edge for edge in state.in_edges(node)} | {e.src_conn: e for e in state.out_edges(node)}
+    if body.picks.keys() & inside.declared.keys():
+        raise Unfusable("its body hides a symbol")
+
+    def outer(tensor: Tensor) -> Tensor:
+        if tensor.name in body.temporaries:
+            return dataclasses.replace(tensor, name=f"{tensor.name}.", root=(node.sdfg, tensor.name))
+        if tensor.name not in edges:
+            raise Unfusable(f"its body keeps {tensor.name} between iterations")
+        whole = inside.tensor_on(edges[tensor.name])
+        sizes = zip((*tensor.desc.shape, *tensor.desc.strides), (*whole.desc.shape, *whole.desc.strides), strict=False)
+        alike = len(tensor.ranges) == len(whole.ranges) and all(
+            provably_equal(substitute(a, mapping), b) for a, b in sizes
+        )
+        if not alike or tensor.dtype != whole.dtype or whole.access in inside.children:
+            raise Unfusable(f"its body sees {whole.name} in another shape")
+        return dataclasses.replace(whole, ranges=tensor.ranges, indices=tensor.indices)
+
+    return dataclasses.replace(body.mapped(outer), temporaries={f"{name}." for name in body.temporaries})
+
+
+def _over_iterations(body: _Body, axes: dict[str, Axis]) -> Chain:
+    taken = {index for link in body.links for index in link.extents}
+    indices = {name: dace.utils.find_new_name(name, taken) for name, axis in axes.items() if axis.count != 1}
+    picked = {name: f"pick of {name}" for name in body.picks}
+    changing, written = {*axes, *picked}, set()
+    if not body.links or (len(indices) > 1 and not all(axes[name].start.is_zero for name in indices)):
+        raise Unfusable("it holds no product, or more than one of its ranges may be empty")
+
+    def lifted(tensor: Tensor) -> Tensor:
+        if tensor.name in body.temporaries:
+            if symbols_of(tensor.sizes).keys() & changing:
+                raise Unfusable(f"the size of {tensor.name.rstrip('.')} changes between iterations")
+            return tensor
+        tensor = over_iterations(tensor, axes, indices)
+        for axis, (start, _, _) in enumerate(tensor.ranges):
+            if str(start) in picked and tensor.lengths[axis] == 1:
+                whole, own = Tensor.of("", tensor.desc, ()).ranges[axis], list(tensor.indices)
+                own[axis], ranges = picked[str(start)], (*tensor.ranges[:axis], whole, *tensor.ranges[axis + 1 :])
+                tensor = dataclasses.replace(tensor, ranges=ranges, indices=tuple(own))
+        if symbols_of(tensor.sizes).keys() & changing:
+            raise Unfusable(f"it does not step through {tensor.name} evenly")
+        return dataclasses.replace(tensor, late=True)  # other iterations have written before
+
+    places = {
+        name: axis.start + axis.step * (position(indices[name]) if name in indices else 0)
+        for name, axis in axes.items()
+    }
+    lifted_body, links = body.mapped(lifted), []
+    for link in lifted_body.links:
+        links.append(link := dataclasses.replace(link, epilogue=link.epilogue and link.epilogue.substituted(places)))
+        if link.symbols.keys() & changing:
+            raise Unfusable("a factor changes between iterations")
+        for source in (source for source in link.sources.values() if source.name in body.temporaries):
+            if (source.name, source.canonical_ranges) not in written:
+                raise Unfusable(f"it reads {source.name.rstrip('.')} other than it has written that")
+        written |= {(result.name, result.canonical_ranges) for result in link.results}
+    if len({name for name, _ in written if name in body.temporaries}) < sum(
+        name in body.temporaries for name, _ in written
+    ):
+        raise Unfusable("it writes a temporary in parts")
+    picks = {picked[name]: tensor for name, tensor in lifted_body.picks.items()}
+    if any(index in picks for tensor in picks.values() for index in tensor.indices):
+        raise Unfusable("one index array is read through another")
+    chain = Chain(tuple(links), tuple(indices.values()), picks, frozenset(body.temporaries))
+    _check_independent(chain)
+    return chain
+
+
+def _check_independent(chain: Chain) -> None:
+    """Whatever touches a result does so in the one iteration that writes it."""
+    tensors = [*chain.picks.values(), *(tensor for link in chain.links for tensor in link.tensors.values())]
+    outer = [tensor for tensor in tensors if tensor.name not in chain.temporaries]
+    if not chain.outputs:
+        raise Unfusable("it has no result")
+    for result, other in itertools.product(chain.outputs, outer):
+        if other is result or may_overlap(result, other):
+            along = zip(result.indices, other.indices, result.canonical_ranges, other.canonical_ranges, strict=False)
+            in_step = {own for own, theirs, one, two in along if own == theirs and one == two}
+            if other.name != result.name or not in_step >= set(chain.batch_indices):
+                raise Unfusable(f"its iterations may meet in {result.name}")

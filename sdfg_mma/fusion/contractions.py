@@ -1,0 +1,150 @@
+"""Recognizing a map that adds up products of its operands' elements."""
+
+import dataclasses
+import string
+
+import dace
+import sympy
+from dace import nodes
+from dace.libraries import blas
+
+from sdfg_mma.arch.types import common_type, is_integer
+from sdfg_mma.errors import MmaError
+from sdfg_mma.fusion.monomials import Monomial, monomial_of
+from sdfg_mma.fusion.prologues import REORDERS
+from sdfg_mma.fusion.scope import Scope, Unfusable
+from sdfg_mma.fusion.statements import MapStatement, read_map
+from sdfg_mma.product.fused import FusedProduct
+from sdfg_mma.product.overlap import may_overlap
+from sdfg_mma.product.scopes import root_of_access
+from sdfg_mma.product.tensor import Contraction, Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Recognition:
+    """A decision to replace a map by a product node."""
+
+    scope: Scope
+    statement: MapStatement
+    term: Monomial
+    before: Tensor  # what the result held
+
+    @classmethod
+    def decide(cls, scope: Scope, entry: nodes.MapEntry) -> "Recognition":
+        """Raises an MmaError unless the map is a contraction."""
+        if not any(edge.data.wcr for edge in scope.state.out_edges(scope.exit_of(entry))):
+            raise Unfusable("it adds to nothing")
+        statement = read_map(scope, entry)
+        if len(statement.results) != 1 or not statement.sums:
+            raise Unfusable("it does more than add to one array")
+        term, (result,) = monomial_of(statement.program, scope), statement.results
+        _check_indices(statement, term.tensors, result)
+        _check_types(term, result)
+        if any(may_overlap(tensor, result) for tensor in term.tensors):
+            raise Unfusable(f"it reads {result.name} while it adds to that")
+        return cls(scope, statement, term, scope.read_again(result))
+
+    def apply(self) -> nodes.Node:
+        state, uses, old = self.scope.state, self.scope.uses, self.statement.nodes
+        adds = not self._remove_zeroing()
+        node = self._add_product(adds) if len(self.term.tensors) == 2 else self._add_einsum(adds)
+        replace_map(self.scope, old, node, node)
+        uses.note(state, [access for access in state.predecessors(node) if isinstance(access, nodes.AccessNode)])
+        return node
+
+    def _add_product(self, adds: bool) -> nodes.Node:
+        (result,), (a, b) = self.statement.results, self.term.tensors
+        if len(result.own_indices) > 1 and result.own_indices[-1] not in b.indices:
+            a, b = b, a  # so that the result is row-major
+        factors, sums = (self.term.factor, sympy.Integer(adds)), common_type(a.dtype, b.dtype, result.dtype)
+        addend, debuginfo = self.before if adds else None, self.statement.nodes[0].debuginfo
+        work = Contraction(self.statement.label, a, b, result, addend, *factors, sums, debuginfo, {})
+        return FusedProduct.add(self.scope.state, work.noting("contraction", REORDERS))
+
+    def _add_einsum(self, adds: bool) -> nodes.Node:
+        state, (result,), node = self.scope.state, self.statement.results, blas.Einsum(self.statement.label)
+        letters = dict(zip(self.statement.extents, string.ascii_letters, strict=False))
+        *words, last = ("".join(letters[i] for i in tensor.indices if i) for tensor in (*self.term.tensors, result))
+        node.einsum_str, node.alpha, node.beta = f"{','.join(words)}->{last}", self.term.factor, int(adds)
+        for letter, tensor in zip(string.ascii_lowercase, self.term.tensors, strict=False):
+            node.add_in_connector(f"_{letter}")
+            state.add_edge(tensor.access, None, node, f"_{letter}", tensor.memlet)
+        node.add_out_connector("_result")
+        state.add_edge(node, "_result", result.access, None, result.memlet).data.dynamic = adds
+        return node
+
+    def _remove_zeroing(self) -> bool:
+        """Removes the map that fills the result with zeros in the state before, if nothing sees those."""
+        state, uses, (result,) = self.scope.state, self.scope.uses, self.statement.results
+        edges = state.parent_graph.in_edges(state)
+        if (
+            len(edges) != 1
+            or not isinstance(earlier := edges[0].src, dace.SDFGState)
+            or state.parent_graph.start_block is state
+        ):
+            return False
+        if (
+            earlier.parent_graph.out_degree(earlier) > 1
+            or edges[0].data.assignments
+            or not edges[0].data.is_unconditional()
+        ):
+            return False
+        seen = [
+            (at, one) for at in (earlier, state) for one in at.data_nodes() if root_of_access(at, one) == result.root
+        ]
+        if len(seen) != 2 or seen[0][0] is not earlier or earlier.degree(zeros := seen[0][1]) != 1:
+            return False
+        if not isinstance(exit_ := earlier.in_edges(zeros)[0].src if earlier.in_degree(zeros) else None, nodes.MapExit):
+            return False
+        try:
+            scope = Scope(earlier, uses)
+            fill = read_map(scope, entry := earlier.entry_node(exit_))
+            is_alone = not earlier.in_degree(entry) and earlier.out_degree(exit_) == 1 and not fill.sums
+            if not (
+                is_alone
+                and fill.results[0].covers_the_same(result)
+                and monomial_of(fill.program, scope) == Monomial(sympy.S.Zero)
+            ):
+                return False
+        except MmaError:
+            return False
+        uses.remove(earlier, [*fill.nodes, zeros])
+        return True
+
+
+def replace_map(scope: Scope, old: list[nodes.Node], first: nodes.Node, last: nodes.Node) -> None:
+    """Removes a map's nodes. What came before it still precedes `first`, and what came after it follows `last`."""
+    state = scope.state
+    before, after = list(state.predecessors(old[0])), list(state.successors(scope.exit_of(old[0])))
+    scope.uses.remove(state, old)
+    for node, is_before in [*((node, True) for node in before), *((node, False) for node in after)]:
+        ends = (node, first) if is_before else (last, node)
+        if not state.edges_between(*ends) and state.degree(node):
+            state.add_nedge(*ends, dace.Memlet())
+        elif not state.degree(node):
+            scope.uses.remove(state, [node])
+
+
+def _check_indices(statement: MapStatement, tensors: tuple[Tensor, ...], result: Tensor) -> None:
+    holders = {index: sum(index in tensor.indices for tensor in tensors) for index in statement.extents}
+    summed = holders.keys() - set(result.indices)
+    is_product = summed and all(holders[index] >= (2 if index in summed else 1) for index in holders)
+    is_plain = all(tensor.own_indices for tensor in tensors) and len(result.own_indices) == len(
+        [*filter(None, result.indices)]
+    )
+    # A batch of dot products would give a thread block to each, however short.
+    has_rows = not result.own_indices or any(holders[index] == 1 for index in result.own_indices)
+    if not (is_product and is_plain and has_rows):
+        raise Unfusable("it is no matrix product")
+
+
+def _check_types(term: Monomial, result: Tensor) -> None:
+    types, wide = [tensor.dtype for tensor in term.tensors], result.dtype
+    if any(map(is_integer, (*types, wide))):
+        wraps_alike = all(is_integer(one) and one.bytes >= wide.bytes for one in term.roundings | {wide})
+        wraps_alike = wraps_alike and all(is_integer(one) and (wide.bytes <= 4 or one.bytes == 8) for one in types)
+        factor_is_whole = term.factor.is_Integer
+        if not (wraps_alike and factor_is_whole) or wide == dace.bool_:
+            raise Unfusable("its products are rounded or wrap before they are added")
+    if len(types) > 2 and common_type(*types) != common_type(*types, wide):
+        raise Unfusable("its sums are wider than its three or more operands")

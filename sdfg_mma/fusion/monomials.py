@@ -1,0 +1,103 @@
+"""Telling whether an elementwise program only multiplies its operands."""
+
+import ast
+from dataclasses import dataclass
+from typing import Any
+
+import dace
+import numpy as np
+import sympy
+
+from sdfg_mma.arch.types import holds, is_element_type, is_integer
+from sdfg_mma.fusion.scope import Scope, Unfusable
+from sdfg_mma.product.elementwise import Elementwise, Step, position
+from sdfg_mma.product.extents import symbols_of
+from sdfg_mma.product.reading import may_be_factor
+from sdfg_mma.product.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Monomial:
+    """factor * tensors[0] * tensors[1] * ..., of which no tensor was narrowed on the way."""
+
+    factor: sympy.Expr = sympy.S.One
+    tensors: tuple[Tensor, ...] = ()
+    roundings: frozenset[dace.typeclass] = frozenset()  # the types that held a product of a tensor
+
+    def __mul__(self, other: "Monomial") -> "Monomial":
+        return Monomial(self.factor * other.factor, self.tensors + other.tensors, self.roundings | other.roundings)
+
+    def as_type(self, dtype: dace.typeclass) -> "Monomial":
+        if self.tensors:
+            if not all(holds(dtype, tensor.dtype) for tensor in self.tensors):
+                raise Unfusable("it narrows an operand")
+            is_copy = self.factor == 1 and len(self.tensors) == 1
+            return Monomial(self.factor, self.tensors, self.roundings if is_copy else self.roundings | {dtype})
+        if self.factor.is_number:
+            plain = int if self.factor.is_Integer else float if self.factor.is_real else complex
+            with np.errstate(all="ignore"):
+                return Monomial(_number(np.array(plain(self.factor)).astype(dtype.type)))
+        if not (holds(dtype, dace.float32) or all(holds(dtype, own) for own in symbols_of([self.factor]).values())):
+            raise Unfusable("it narrows a factor")
+        return self
+
+
+def monomial_of(program: Elementwise, scope: Scope) -> Monomial:
+    """What the program's first store gets."""
+    values = {value: _loaded(tensor, scope) for value, tensor in program.loads}
+    for step in program.steps:
+        statements = ast.parse(step.code).body if step.language == dace.Language.Python.name else []
+        match statements:
+            case [ast.Assign(targets=[ast.Name(id=name)], value=expression)] if name in step.outputs:
+                value = step.outputs[name]
+                values[value] = _evaluated(expression, step, values).as_type(program.types[value])
+            case _:
+                raise Unfusable("it is no plain product")
+    return values[program.stores[0][0]]
+
+
+def _loaded(tensor: Tensor, scope: Scope) -> Monomial:
+    if may_be_factor(scope.state.sdfg, tensor.name) and not scope.uses.is_written(tensor.name):
+        return Monomial(dace.symbol(tensor.name, tensor.dtype))
+    return Monomial(tensors=(tensor,))
+
+
+def _evaluated(expression: ast.expr, step: Step, values: dict[int, Monomial]) -> Monomial:
+    def part(inner: ast.expr) -> Monomial:
+        return _evaluated(inner, step, values)
+
+    match expression:
+        case ast.Constant(value=int() | float() | complex() as number):
+            return Monomial(_number(number))
+        case ast.Name(id=name) if step.inputs.get(name) in values:
+            return values[step.inputs[name]]
+        case ast.Name(id=name) if name in step.symbols:
+            formula = step.symbols[name][1]
+            if not any(own.startswith(position("").name) for own in symbols_of([formula])):
+                return Monomial(formula)
+        case ast.UnaryOp(op=ast.USub(), operand=operand):
+            return Monomial(sympy.S.NegativeOne) * part(operand)
+        case ast.BinOp(left=left, op=ast.Mult(), right=right):
+            return part(left) * part(right)
+        case ast.BinOp(left=left, op=ast.Div(), right=right):
+            top, bottom = part(left), part(right)
+            is_floating = top.tensors and not any(is_integer(tensor.dtype) for tensor in top.tensors)
+            if is_floating and not bottom.tensors and bottom.factor.is_number and bottom.factor != 0:
+                return top * Monomial(_number(1 / complex(bottom.factor)))
+        case ast.Call(func=ast.Attribute(value=ast.Name(id="dace"), attr=name), args=[argument], keywords=[]):
+            if isinstance(dtype := getattr(dace, name, None), dace.typeclass) and is_element_type(dtype):
+                return part(argument).as_type(dtype)
+    raise Unfusable("it is no plain product")
+
+
+def _number(value: Any) -> sympy.Expr:
+    if np.asarray(value).dtype.kind in "biu":
+        return sympy.Integer(int(value))
+    number = complex(value)
+    if not np.isfinite(number):
+        raise Unfusable("its factor is not finite")
+    real, imaginary = (
+        sympy.Integer(int(x)) if x.is_integer() and abs(x) < 2**53 else sympy.Float(x, 17)
+        for x in (number.real, number.imag)
+    )
+    return real + imaginary * sympy.I

@@ -1,0 +1,167 @@
+"""One level of a state, and the tensors that its edges stand for."""
+
+import copy
+import dataclasses
+import functools
+from collections import ChainMap
+from dataclasses import dataclass
+from typing import Any
+
+import dace
+import sympy
+from dace import data, nodes, subsets
+from dace.sdfg import utils
+
+from sdfg_mma.errors import MmaError
+from sdfg_mma.product.extents import exact, provably_equal, range_length, substitute, symbols_of
+from sdfg_mma.product.flattening import HOST_STORAGES
+from sdfg_mma.product.reading import declared_types, tensor_at
+from sdfg_mma.product.scopes import access_of
+from sdfg_mma.product.tensor import Tensor
+from sdfg_mma.product.uses import Uses
+
+
+class Unfusable(MmaError):
+    """Says why, in words that follow "... stays apart, since"."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The values of a map's parameter or a loop's variable."""
+
+    start: sympy.Expr
+    last: sympy.Expr
+    step: sympy.Expr
+    dtype: dace.typeclass
+
+    @functools.cached_property
+    def count(self) -> sympy.Expr:
+        return range_length(self.start, self.last, self.step)
+
+
+def over_iterations(tensor: Tensor, axes: dict[str, Axis], indices: dict[str, str] | None = None) -> Tensor:
+    """All that a tensor covers as the axes run. Each becomes an index, by default of the same name."""
+    single = {name: axis.start for name, axis in axes.items() if axis.count == 1}
+    tensor = tensor.substituted(single) if single else tensor
+    ranges, own = list(tensor.ranges), list(tensor.indices)
+    for place, (bounds, length) in enumerate(zip(tensor.ranges, tensor.lengths, strict=True)):
+        if not (names := list(symbols_of(bounds).keys() & axes.keys())):
+            continue
+        name, at, axis = names[0], bounds[0], axes[names[0]]
+        origin, slope = (0, sympy.S.One) if at.is_Symbol else _origin_and_slope(at, name)
+        if names[1:] or length != 1 or not (slope * axis.step).is_number or not slope * axis.step > 0:
+            raise Unfusable(f"it does not step through {tensor.name} evenly and forwards")
+        ranges[place] = origin + slope * axis.start, origin + slope * axis.last, slope * axis.step
+        own[place] = (indices or {}).get(name, name)
+    return dataclasses.replace(tensor, ranges=tuple(ranges), indices=tuple(own))
+
+
+def _origin_and_slope(at: sympy.Expr, name: str) -> tuple[sympy.Expr, sympy.Expr]:
+    origin = substitute(at, {name: 0})
+    slope = sympy.expand(substitute(at, {name: 1}) - origin)
+    return origin, slope if provably_equal(at, origin + slope * dace.symbol(name)) else sympy.S.Zero
+
+
+class Scope:
+    """The top of a state, or the inside of maps that hold nothing but each other. It never changes the graph."""
+
+    def __init__(self, state: dace.SDFGState, uses: Uses, *, is_body: bool = False) -> None:
+        self.state, self.uses, self.is_body, self.outer = state, uses, is_body, self
+        self.declared, self._children = ChainMap(declared_types(state)), state.scope_children()
+        self.children: dict[nodes.Node, None] = dict.fromkeys(self._children[None])
+        self.entries: list[nodes.MapEntry] = []
+        self.exits: list[nodes.MapExit] = []
+        self.axes: dict[str, Axis] = {}
+        self.widened: dict[str, dace.typeclass] = {}  # the types that temporaries are about to get
+
+    def inside(self, entry: nodes.MapEntry) -> "Scope":
+        body, children = copy.copy(self), [entry]
+        body.outer, body.is_body, body.entries, body.exits, body.axes = self, True, [], [], {}
+        body.declared = self.declared.new_child()
+        while len(children) == 1 and isinstance(children[0], nodes.MapEntry):
+            body._enter(children[0])
+            children = [node for node in self._children[children[0]] if node is not body.exits[-1]]
+        body.children = dict.fromkeys(children)
+        return body
+
+    def _enter(self, entry: nodes.MapEntry) -> None:
+        if any(not name.startswith("IN_") for name in entry.in_connectors) or entry.free_symbols & self.axes.keys():
+            raise Unfusable("its range is not fixed")
+        known = {name: self.declared[name] for name in entry.free_symbols if name in self.declared}
+        types = entry.new_symbols(self.state.sdfg, self.state, known)
+        for name, bounds in zip(entry.map.params, entry.map.range.ndrange(), strict=True):
+            self.axes[name] = Axis(exact(bounds[0]), exact(bounds[1]), exact(bounds[2]), types[name])
+            self.declared[name] = types[name]
+        self.entries.append(entry)
+        self.exits.append(self.exit_of(entry))
+
+    def exit_of(self, entry: nodes.EntryNode) -> nodes.ExitNode:
+        return next(node for node in self._children[entry] if isinstance(node, nodes.ExitNode))
+
+    def contents(self, node: nodes.Node) -> list[nodes.Node]:
+        """A node, and all within it."""
+        return [node, *(inner for child in self._children.get(node, ()) for inner in self.contents(child))]
+
+    @property
+    def nodes(self) -> list[nodes.Node]:
+        """Of the maps, from entry to exit."""
+        return self.contents(self.entries[0])
+
+    # ---- tensors
+
+    def dtype(self, name: str) -> dace.typeclass:
+        return self.widened.get(name) or self.state.sdfg.arrays[name].dtype
+
+    def tensor(self, access: Any, region: subsets.Range | None) -> Tensor:
+        if not isinstance(access, nodes.AccessNode) or access.data in self.state.sdfg.constants_prop:
+            raise Unfusable("an operand of it is no container")
+        return self.checked(tensor_at(self.state, access, region, "an operand"))
+
+    def tensor_on(self, edge: Any) -> Tensor:
+        return self.tensor(access_of(self.state, edge), edge.data.subset)
+
+    def checked(self, tensor: Tensor) -> Tensor:
+        if tensor.desc.storage not in (*HOST_STORAGES, dace.StorageType.GPU_Global):
+            raise Unfusable(f"{tensor.name} is in {tensor.desc.storage.name} storage")
+        tensor.desc.dtype = self.widened.get(tensor.name, tensor.dtype)
+        return tensor
+
+    def read_again(self, result: Tensor) -> Tensor:
+        """What a result held before, which the graph reads without an edge."""
+        if isinstance(result.desc, data.View) or self.state.in_degree(result.access) > 1:
+            raise Unfusable(f"it adds to {result.name}, which is a view or has other writers")
+        access = nodes.AccessNode(result.name, result.access.debuginfo)
+        access.setzero = result.access.setzero
+        return dataclasses.replace(result, access=access)
+
+    def past_views(self, tensor: Tensor) -> Tensor:
+        """In the container that it is a slice of. A view that reshapes or reinterprets stays."""
+        state, view = self.state, tensor.access
+        if not isinstance(tensor.desc, data.View) or view not in self.children:
+            return tensor
+        link = utils.get_view_edge(state, view)
+        reads = link is not None and link.dst is view
+        only_passes = (state.in_edges(view) if reads else state.out_edges(view)) == [link]
+        only_passes = only_passes and (reads or state.in_degree(view) == 1)
+        if not only_passes or link.data.wcr or any(edge.data.is_empty() for edge in state.all_edges(view)):
+            return tensor
+        path = state.memlet_path(link)
+        viewed = path[0].src if reads else path[-1].dst
+        whole = self.tensor(viewed, link.data.subset if link.data.data == viewed.data else link.data.other_subset)
+        axes = _axes_of_slice(tensor.desc, whole)
+        return tensor if axes is None else self.past_views(tensor.within(whole, axes))
+
+
+def _axes_of_slice(view: data.Data, whole: Tensor) -> list[int | None] | None:
+    """The view's dimension that runs along each of the container's."""
+    left, axes = [axis for axis, extent in enumerate(view.shape) if extent != 1], list[int | None]()
+    for length, (_, _, step), stride in zip(whole.lengths, whole.ranges, whole.desc.strides, strict=True):
+        fits = (
+            a for a in left if provably_equal(view.shape[a], length) and provably_equal(view.strides[a], stride * step)
+        )
+        axes.append(axis := None if length == 1 else next(fits, None))
+        if axis is not None:
+            left.remove(axis)
+        elif length != 1:
+            return None
+    return axes if not left and view.dtype == whole.dtype else None

@@ -1,0 +1,92 @@
+"""Small operands on their way between global and shared memory."""
+
+import math
+
+import dace
+import sympy
+from dace import properties
+
+from sdfg_mma.codegen.printing import loop, wide
+from sdfg_mma.nodes.block import Block, Site, Storage, WaveBlock
+from sdfg_mma.product.extents import exact
+from sdfg_mma.product.tensor import Tensor
+
+
+def _offset(patch: Tensor) -> str:
+    return wide(sympy.Add(*(at * exact(step) for at, step in zip(patch.position({}), patch.desc.strides, strict=True))))
+
+
+def _patch(site: Site, connector: str) -> Tensor:
+    """Its dimensions of extent other than 1 are numbered."""
+    memlet = site.memlet(connector)
+    patch, numbers = Tensor.of(memlet.data, site.desc(connector), (), memlet.subset), iter("0123456789")
+    return Tensor(patch.name, patch.desc, patch.ranges, tuple(None if n == 1 else next(numbers) for n in patch.lengths))
+
+
+@properties.make_properties
+class PatchCopy(WaveBlock):
+    """A wave or the whole block does _to = _from, for patches of one constant shape with at most two dimensions."""
+
+    reads = ("_from",)
+    writes = ("_to",)
+
+    among = properties.Property(dtype=str, default="wave", choices=["wave", "block"], desc="Who shares the work")
+    as_span = properties.Property(
+        dtype=bool, default=False, desc="Whether to copy all from the first element to the last, gaps included"
+    )
+    asynchronous = properties.Property(dtype=bool, default=False, desc="Whether to use cp.async, where it serves")
+
+    def check(self, site: Site) -> None:
+        super().check(site)
+        source, target = _patch(site, "_from"), _patch(site, "_to")
+        shapes = [[patch.extent(index) for index in patch.own_indices] for patch in (source, target)]
+        is_small = len(shapes[0]) <= 2 and all(extent.is_number for extent in shapes[0])
+        site.require(
+            is_small and shapes[0] == shapes[1], f"its patches have shapes {shapes}; they need one constant shape"
+        )
+        site.require_type("_to", source.dtype)
+        site.require_storage("_from", Storage.GPU_Global, *([] if self.asynchronous else [Storage.GPU_Shared]))
+        site.require_storage("_to", Storage.GPU_Shared, *([] if self.asynchronous else [Storage.GPU_Global]))
+        alike = all(source.stride(index) == target.stride(index) for index in source.own_indices)
+        site.require(alike or not self.as_span, "the strides of a span differ between its ends; unset as_span")
+
+    def lower(self, site: Site) -> str:
+        source, target = _patch(site, "_from"), _patch(site, "_to")
+        threads = self.record.threads if self.among == "wave" else site.block_threads(multiple_of=1)
+        kind, start = str(self.asynchronous).lower(), f"const unsigned _lane = threadIdx.x % {threads};"
+        start += f"\nauto *_source = _from + {_offset(source)};\nauto *_target = _to + {_offset(target)};"
+        extents = {index: int(source.extent(index)) for index in source.own_indices}
+        if self.as_span:
+            span = 1 + sum((extent - 1) * source.stride(index) for index, extent in extents.items())
+            return f"{start}\nsdfg_mma::copy_span<{kind}, {span}, {threads}>(_target, _source, _lane);"
+
+        # Neighbouring lanes take neighbours in global memory.
+        in_global = source if source.desc.storage == Storage.GPU_Global else target
+        order = sorted(extents, key=lambda index: stride if (stride := in_global.stride(index)).is_number else math.inf)
+        places = dict(zip(order, ("_element % {}", "_element / {}"), strict=False))
+        to, from_ = (
+            " + ".join(
+                [name, *(f"({at.format(extents[order[0]])}) * {wide(patch.stride(i))}" for i, at in places.items())]
+            )
+            for name, patch in (("_target", target), ("_source", source))
+        )
+        count = math.prod(extents.values())
+        copy = f"if (_element < {count}) sdfg_mma::copy_element<{kind}>({to}, {from_});"
+        rounds = loop("_round", -(-count // threads), f"const unsigned _element = {threads} * _round + _lane;", copy)
+        return f"{start}\n#pragma unroll 4\n{rounds}"
+
+
+@properties.make_properties
+class IndexLoad(Block):
+    """_result = _indices, one element of an integer array."""
+
+    reads = ("_indices",)
+    writes = ("_result",)
+
+    def check(self, site: Site) -> None:
+        super().check(site)
+        site.require(isinstance(site.desc("_indices"), dace.data.Array), "_indices must lead to an array")
+        site.require(not _patch(site, "_indices").own_indices, "its memlet must name one element")
+
+    def lower(self, site: Site) -> str:
+        return f"_result = _indices[{_offset(_patch(site, '_indices'))}];"

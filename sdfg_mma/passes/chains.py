@@ -1,0 +1,72 @@
+"""Expanding a ProductChain into its one kernel."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import dace
+from dace import nodes
+
+from sdfg_mma.errors import UnsupportedInKernel, UnsupportedProduct
+from sdfg_mma.expansions.chain import chain_graph
+from sdfg_mma.nodes import ProductChain
+from sdfg_mma.passes.expansion import Campaign, blamed_on, check_on_host, replace_by_graph, take_turns
+from sdfg_mma.passes.options import Options
+from sdfg_mma.planning.chains import plan_chain
+from sdfg_mma.planning.tilings import remark_on
+from sdfg_mma.product.chain import Chain
+from sdfg_mma.product.reading import edges_by_connector, read_chain
+from sdfg_mma.product.scopes import in_kernel
+from sdfg_mma.product.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class ChainExpansion:
+    """As an Expansion."""
+
+    state: dace.SDFGState
+    node: ProductChain
+    options: Options
+
+    @classmethod
+    def decide(cls, state: dace.SDFGState, node: ProductChain, options: Options) -> "ChainExpansion":
+        with blamed_on(node):
+            if in_kernel(state, node):
+                raise UnsupportedInKernel("a chain is a kernel of its own; move it out of the map")
+            chain = read_chain(state, node)
+            tensors = [tensor for tensor in (*chain.inputs, *chain.outputs) if not tensor.is_by_value]
+            check_on_host(state, node, tensors)
+            if any(tensor.desc.storage != dace.StorageType.GPU_Global for tensor in tensors):
+                raise UnsupportedProduct("a chain's operands must be on the GPU; use sdfg_mma.optimize")
+            for link in plan_chain(options.arch, chain, options.precision).links:
+                if options.strict and not link.tiling.instruction.tensor_cores:
+                    remark = remark_on(options.arch, link.work, link.tiling)
+                    raise UnsupportedProduct(f"{remark}; change its types, or drop `strict`")
+        return cls(state, node, options)
+
+    def apply(self, campaign: Campaign) -> nodes.NestedSDFG:
+        arch, outer = self.options.arch, read_chain(self.state, self.node)
+        take_turns(self.state, self.node)
+        names = _inner_names(outer)
+
+        def renamed(tensor: Tensor) -> Tensor:
+            return dataclasses.replace(tensor, name=names.get(outer.key(tensor), tensor.name))
+
+        chain = outer.mapped(renamed)
+        plan = plan_chain(arch, chain, self.options.precision)
+        body, checks = chain_graph(arch, chain, plan)
+        for check, link in zip(checks, plan.links, strict=True):
+            check.tilings, check.explanation = (link.tiling,), _explanation(plan.teams, plan.shared_bytes)
+            campaign.sign(check, link.work, self.node, [remark_on(arch, link.work, link.tiling)])
+        ends = {f"_in_{n}": one for n, one in enumerate(chain.inputs)}
+        ends |= {f"_out_{n}": one for n, one in enumerate(chain.outputs)}
+        connectors = {edge: ends[name].name for name, edge in edges_by_connector(self.state, self.node).items()}
+        return replace_by_graph(self.state, self.node, body, connectors, {})
+
+
+def _inner_names(chain: Chain) -> dict[tuple, str]:
+    keys, symbols = dict.fromkeys(map(chain.key, (*chain.inputs, *chain.outputs))), chain.symbols
+    return {key: dace.utils.find_new_name(f"X{number}", symbols) for number, key in enumerate(keys)}
+
+
+def _explanation(teams: int, shared_bytes: int) -> str:
+    return f"A block works on {teams} of the chain's elements at a time, in {shared_bytes} bytes of shared memory."

@@ -1,0 +1,78 @@
+"""Small products that follow each other, once for each element of a batch."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import dace
+import sympy
+
+from sdfg_mma.product.extents import symbols_of
+from sdfg_mma.product.tensor import Contraction, Tensor
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Elements are independent. Each has `temporaries` of its own, which have no index of the batch.
+
+    An index in `picks` is not run over: each element takes its value from the given tensor.
+    """
+
+    links: tuple[Contraction, ...]
+    batch_indices: tuple[str, ...]
+    picks: dict[str, Tensor]
+    temporaries: frozenset[str]
+
+    def key(self, tensor: Tensor) -> tuple:
+        """Equal for operands that are the same values of one element, whatever a link calls their other indices."""
+        outer = tuple(index if self.is_outer(index) else None for index in tensor.indices)
+        return tensor.name, tensor.canonical_ranges, outer
+
+    def is_outer(self, index: str | None) -> bool:
+        return index in self.batch_indices or index in self.picks
+
+    def inner_indices(self, tensor: Tensor) -> list[str]:
+        return [index for index in tensor.indices if index is not None and not self.is_outer(index)]
+
+    def is_shared(self, tensor: Tensor) -> bool:
+        """Whether it is the same for all elements."""
+        return tensor.name not in self.temporaries and not any(map(self.is_outer, tensor.indices))
+
+    @property
+    def extents(self) -> dict[str, sympy.Expr]:
+        return {index: self.outputs[0].extent(index) for index in self.batch_indices}
+
+    @property
+    def count(self) -> sympy.Expr:
+        return sympy.Mul(*self.extents.values())
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """What is read before any link has written it, each once."""
+        found, written = {self.key(tensor): tensor for tensor in self.picks.values()}, set[tuple]()
+        for link in self.links:
+            for source in link.sources.values():
+                if self.key(source) not in written:
+                    found.setdefault(self.key(source), source)
+            written |= set(map(self.key, link.results))
+        return list(found.values())
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        results = (result for link in self.links for result in link.results if result.name not in self.temporaries)
+        return list({self.key(result): result for result in results}.values())
+
+    @property
+    def symbols(self) -> dict[str, dace.typeclass]:
+        types = {name: dtype for link in self.links for name, dtype in link.symbol_types.items()}
+        found = symbols_of(size for tensor in self.picks.values() for size in tensor.sizes)
+        found |= {name: dtype for link in self.links for name, dtype in link.symbols.items()}
+        return {name: types.get(name, dtype) for name, dtype in found.items()}
+
+    @property
+    def debuginfo(self) -> dace.DebugInfo | None:
+        return self.links[0].debuginfo
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Chain":
+        picks = {index: change(tensor) for index, tensor in self.picks.items()}
+        return dataclasses.replace(self, links=tuple(link.mapped(change) for link in self.links), picks=picks)

@@ -1,0 +1,32 @@
+"""Whether operands may share memory."""
+
+import itertools
+
+from dace import data, subsets
+
+from sdfg_mma.product.extents import canonical
+from sdfg_mma.product.tensor import Contraction, Tensor
+
+
+def may_overlap(one: Tensor, other: Tensor) -> bool:
+    if one.root != other.root:
+        roots = [owner.arrays[name] for owner, name in (one.root, other.root)]
+        may_alias = not any(desc.transient for desc in roots) and any(getattr(d, "may_alias", False) for d in roots)
+        return may_alias or any(isinstance(desc, data.Reference) for desc in roots)
+    if one.name != other.name:
+        return True
+    for own, others in zip(one.ranges, other.ranges, strict=True):
+        gaps = canonical(others[0] - own[1]), canonical(own[0] - others[1])
+        if any(gap.is_number and gap > 0 for gap in gaps):
+            return False
+    return subsets.intersects(one.memlet.subset, other.memlet.subset) is not False
+
+
+def clash_in(work: Contraction) -> Tensor | None:
+    """An operand of which one block could overwrite what another has yet to read, or has written."""
+    for result in work.results:
+        for role, source in work.sources.items():
+            in_place = role not in ("a", "b") and source.is_same(result)  # each element is read by its writer
+            if not in_place and may_overlap(source, result):
+                return source
+    return next((one for one, other in itertools.combinations(work.results, 2) if may_overlap(one, other)), None)
