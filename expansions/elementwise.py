@@ -54,13 +54,13 @@ class _EpilogueBuilder(GraphBuilder):
     def nest(self, corner: Pair) -> None:
         kernel, sums = self._kernel, self._fragments[PRODUCT]
         layout, per_fragment = kernel.instruction.y.repeated(*sums.grid), kernel.instruction.y.values
-        with self.unrolled("_value", sums.values) as value:
+        with self.unrolled("_mma_value", sums.values) as value:
             fragment = int_floor(value, per_fragment)
             place = int_floor(fragment, sums.grid[1]), CMod(fragment, sums.grid[1]), CMod(value, per_fragment)
-            lane = self._pass("_lane", CMod(kernel.thread, kernel.instruction.threads), dace.int32)
+            lane = self._pass("_mma_lane", CMod(kernel.thread, kernel.instruction.threads), dace.int32)
             row, column = (
                 self._pass(name, start, dace.int32) + offset
-                for name, start, offset in zip(("_top", "_left"), corner, layout.position(lane, value), strict=True)
+                for name, start, offset in zip(("_mma_top", "_mma_left"), corner, layout.position(lane, value), strict=True)
             )
             with self.branch("inside", self._is_inside(row, column)):
                 self._add_steps(place, {position("row").name: row, position("column").name: column})
@@ -87,7 +87,7 @@ class _EpilogueBuilder(GraphBuilder):
             return sympy.true
         product = self._kernel.plan.product
         return sympy.And(
-            row < self._pass("_m", product.m, dace.int32), column < self._pass("_n", product.n, dace.int32)
+            row < self._pass("_mma_m", product.m, dace.int32), column < self._pass("_mma_n", product.n, dace.int32)
         )
 
     def _add_steps(self, place: tuple[Extent, ...], positions: dict[str, sympy.Expr]) -> None:
@@ -119,18 +119,18 @@ class _EpilogueBuilder(GraphBuilder):
         renamed = {}
         for name, (dtype, formula) in step.symbols.items():
             outer = {
-                own: self._pass(f"_outer_{own}", dace.symbol(own, kind), self._kernel.sdfg.symbols.get(own, kind))
+                own: self._pass(f"_mma_outer_{own}", dace.symbol(own, kind), self._kernel.sdfg.symbols.get(own, kind))
                 for own, kind in symbols_of([formula]).items()
                 if own not in positions
             }
-            symbol = self.symbol(self.unused(f"_symbol_{name}"), dtype)
+            symbol = self.symbol(self.unused(f"_mma_symbol_{name}"), dtype)
             renamed[name] = self.assign(symbol, substitute(formula, outer | positions)).name
         replace_properties_dict(tasklet, renamed)
         return tasklet
 
 
 def _name(value: int) -> str:
-    return "_product" if value == PRODUCT else f"_value_{value}"
+    return "_mma_product" if value == PRODUCT else f"_mma_value_{value}"
 
 
 def _is_straight(step: Step) -> bool:

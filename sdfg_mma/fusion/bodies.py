@@ -166,7 +166,7 @@ def _read_nested(inside: Scope, node: nodes.NestedSDFG, uses: Uses) -> _Body:
 def _over_iterations(body: _Body, axes: dict[str, Axis]) -> Chain:
     taken = {index for link in body.links for index in link.extents}
     indices = {name: dace.utils.find_new_name(name, taken) for name, axis in axes.items() if axis.count != 1}
-    picked = {name: f"pick of {name}" for name in body.picks}
+    picked = {name: f"picked_{name}" for name in body.picks}
     changing, written = {*axes, *picked}, set()
     if not body.links or (len(indices) > 1 and not all(axes[name].start.is_zero for name in indices)):
         raise Unfusable("it holds no product, or more than one of its ranges may be empty")

@@ -145,5 +145,6 @@ class Matrix:
         for side, axis in enumerate(self.axes):
             start[axis] += corner[side] * self.steps[side]
             if clips[side]:
-                extents[side] = sympy.Min(extents[side], self.shape[side] - corner[side], evaluate=False)
+                left = self.shape[side] - corner[side]
+                extents[side] = sympy.Min(extents[side], left, evaluate=left.is_number)
         return dataclasses.replace(self, start=tuple(start), shape=(extents[0], extents[1]), clips=clips, batch=())
