@@ -16,7 +16,7 @@ from sdfg_mma.expansions.epilogue import store_directly
 from sdfg_mma.expansions.kernel import K_BLOCK, Container, KernelBuilder
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.expansions.sums import multiply, redo_doubtful
-from sdfg_mma.nodes import AsyncCommit, AsyncWait, FragmentStore, IndexLoad, PatchCopy, ProductCheck, SmCount
+from sdfg_mma.nodes import AsyncCommit, AsyncWait, FragmentStore, IndexLoad, PatchCopy, ProductCheck, SmCount, WaveIndex
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.planning.chains import LONGEST_SIDE, ChainPlan, Link, Planes, Slot, moves_as_span
 from sdfg_mma.product.chain import Chain
@@ -86,6 +86,8 @@ class _ChainBuilder(KernelBuilder):
             self.synchronize("block")
 
     def load_element(self) -> None:
+        if self._layout.teams > 1:  # anew, or the compiler would hold every address of the loop in a register
+            self.team = self.compute("team", WaveIndex)
         for index, tensor in self._chain.picks.items():
             source = tensor.element(self._indices)
             self._indices[index] = self.compute(self.unused("pick"), IndexLoad, tensor.dtype, _indices=source)
@@ -101,7 +103,7 @@ class _ChainBuilder(KernelBuilder):
                 )
                 sums, steps = self.zeroed("accumulators"), int(self.plan.k_blocks)
                 with self.loop(K_BLOCK, steps, unroll=steps if steps <= _MOST_UNROLLED else None) as k_block:
-                    multiply(self, sums, *(self._fragments(link, role, corner, k_block) for role in "AB"))
+                    self._multiply_step(link, sums, corner, k_block)
                 redo_doubtful(self, sums, corner)
                 store_directly(self, sums, corner)
         self.synchronize(self._among)
@@ -126,6 +128,20 @@ class _ChainBuilder(KernelBuilder):
         return bool(loads)
 
     # ---- fragments
+
+    def _multiply_step(self, link: Link, sums: Fragments, corner: Pair, k_block: Extent) -> None:
+        """The operand with fewer fragments is held, while the other's pass by one at a time."""
+        (down, across), (m, n, _) = self.tiling.wave_tile, self.instruction.shape
+        passing, held = "AB" if down >= across else "BA"
+        fragments = {held: self._fragments(link, held, corner, k_block)}
+        part = (1, across) if passing == "A" else (down, 1)
+        # Clipped even where its own tile divides the matrix: the whole one's may overhang.
+        ragged = self.plan.clips["M" if passing == "A" else "N"] or None
+        narrow = dataclasses.replace(self.plan, tiling=dataclasses.replace(self.tiling, wave_tile=part), ragged=ragged)
+        with self.unrolled(f"fragment_{passing}", max(down, across)) as number, self.working_on(narrow):
+            i, j = (number, 0) if passing == "A" else (0, number)
+            fragments[passing] = self._fragments(link, passing, (corner[0] + m * i, corner[1] + n * j), k_block)
+            multiply(self, sums.part((i, j), part), fragments["A"], fragments["B"])
 
     def _window(self, role: str, corner: Pair, k_block: Extent) -> tuple[Pair, Pair]:
         (rows, columns), k = self.tiling.wave_shape, self.instruction.k

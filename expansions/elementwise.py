@@ -1,6 +1,9 @@
 """A fused epilogue: the user's own tasklets, run on each value that a thread holds."""
 
 import ast
+import itertools
+import math
+from typing import Any
 
 import dace
 import sympy
@@ -8,19 +11,57 @@ from dace import data, nodes
 from dace.sdfg.replace import replace_properties_dict
 from dace.symbolic import CMod, int_floor
 
+from sdfg_mma.arch.fragment_layout import REGISTER_BYTES
 from sdfg_mma.expansions.builder import GraphBuilder
 from sdfg_mma.expansions.kernel import KernelBuilder
-from sdfg_mma.nodes import FragmentConvert, FragmentLoad
+from sdfg_mma.nodes import FragmentConvert, FragmentLoad, FragmentStore
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Step, position
 from sdfg_mma.product.extents import Extent, substitute, symbols_of
 from sdfg_mma.product.matrix import Matrix, Pair
 
+_OTHER_REGISTERS = 56  # what a thread needs here beside its sums and operands
+_LINE_FRAGMENTS = 4  # that make up a whole line for a wide load
 
-def run_epilogue(
+
+def run_epilogue(g: KernelBuilder, epilogue: Elementwise, sums: Fragments, corner: Pair) -> Fragments:
+    """Returns what is to be stored in y. Further results need no shared memory, and are stored here."""
+    first = Fragments.whole(*g.fragments("finished", "Y", grid=sums.grid, dtype=g.plan.product.y.dtype))
+    grid, fragment = _part_grid(g, epilogue, sums), g.instruction.y.shape
+    shape = grid[0] * fragment[0], grid[1] * fragment[1]
+    with g.unrolled("part_row", sums.grid[0] // grid[0]) as i, g.unrolled("part_column", sums.grid[1] // grid[1]) as j:
+        start, at = (grid[0] * i, grid[1] * j), (corner[0] + shape[0] * i, corner[1] + shape[1] * j)
+        own, *further = _run_on_part(g, epilogue, sums.part(start, grid), at, shape)
+        g.add(FragmentConvert, "keep_Y", operand="Y", _fragments=own, _result=first.part(start, grid))
+        for fragments, output in zip(further, g.plan.product.outputs[1:], strict=True):
+            window = g.plan.like_y(output, at, shape)
+            g.add(FragmentStore, "store_further", operand="Y", wide=True, _fragments=fragments, _matrix=window)
+    return first
+
+
+def _part_grid(g: KernelBuilder, epilogue: Elementwise, sums: Fragments) -> tuple[int, int]:
+    """As many fragments at once as leave registers for their operands, so that many loads are under way together."""
+
+    def registers(operands: Any) -> int:
+        full = (one for _, one in operands if isinstance(one, Matrix) and 0 not in one.strides)
+        return sum(max(1, one.dtype.bytes // REGISTER_BYTES) for one in full)
+
+    tiling, instruction = g.tiling, g.instruction
+    held = (
+        math.prod(tiling.wave_shape) * instruction.y.copies * instruction.accumulator_type.bytes // instruction.threads
+    )
+    spare = tiling.register_budget(g.plan.arch) - held // REGISTER_BYTES - _OTHER_REGISTERS
+    per_fragment = instruction.y.values * max(1, registers(epilogue.loads), registers(epilogue.stores[1:]))
+    least = 1, math.gcd(sums.grid[1], _LINE_FRAGMENTS) if instruction.tensor_cores else 1
+    grids = itertools.product(*map(sympy.divisors, sums.grid))
+    fitting = [grid for grid in grids if math.prod(grid) * per_fragment <= spare and grid[1] % least[1] == 0]
+    return max(fitting, key=math.prod, default=least)
+
+
+def _run_on_part(
     g: KernelBuilder, epilogue: Elementwise, sums: Fragments, corner: Pair, shape: Pair
 ) -> list[Fragments]:
-    """Appends the loads and the tasklets for a window of the result. Returns what is to be stored in each output."""
+    """Appends the loads and the tasklets. Returns what is to be stored in each output."""
 
     def registers(name: str, value: int) -> Fragments:
         return Fragments.whole(*g.fragments(name, "Y", grid=sums.grid, dtype=epilogue.types[value]))
@@ -60,7 +101,9 @@ class _EpilogueBuilder(GraphBuilder):
             lane = self._pass("_mma_lane", CMod(kernel.thread, kernel.instruction.threads), dace.int32)
             row, column = (
                 self._pass(name, start, dace.int32) + offset
-                for name, start, offset in zip(("_mma_top", "_mma_left"), corner, layout.position(lane, value), strict=True)
+                for name, start, offset in zip(
+                    ("_mma_top", "_mma_left"), corner, layout.position(lane, value), strict=True
+                )
             )
             with self.branch("inside", self._is_inside(row, column)):
                 self._add_steps(place, {position("row").name: row, position("column").name: column})

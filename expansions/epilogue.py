@@ -119,16 +119,9 @@ def _pieces(g: KernelBuilder, accumulators: Fragments, corner: Pair) -> Iterator
 
 
 def _finish(g: KernelBuilder, sums: Fragments, corner: Pair, shape: Pair) -> Fragments:
-    """Returns what is to be stored in y. An epilogue's further results need no shared memory, and are stored here."""
-    product = g.plan.product
+    """Returns what is to be stored in y."""
     _apply_alpha_and_beta(g, sums, corner, shape)
-    if product.epilogue is None:
-        return sums
-    first, *further = run_epilogue(g, product.epilogue, sums, corner, shape)
-    for fragments, output in zip(further, product.outputs[1:], strict=True):
-        window = g.plan.like_y(output, corner, shape)
-        g.add(FragmentStore, "store_further", operand="Y", wide=True, _fragments=fragments, _matrix=window)
-    return first
+    return sums if g.plan.product.epilogue is None else run_epilogue(g, g.plan.product.epilogue, sums, corner)
 
 
 def _apply_alpha_and_beta(g: KernelBuilder, sums: Fragments, corner: Pair, shape: Pair) -> None:

@@ -20,7 +20,7 @@ def multiply(g: KernelBuilder, sums: Fragments, a: list[Fragments], b: list[Frag
     if not g.tiling.promotes:
         return g.mma(sums, a[0], b[0])
     *small, leading = g.tiling.terms
-    partial = Fragments.whole(*g.fragments("run_sums", "Y"))
+    partial = Fragments.whole(*g.fragments("run_sums", "Y", grid=sums.grid))
     for terms in filter(None, (small, [leading])):
         g.zero(partial)
         for left, right in terms:

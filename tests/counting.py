@@ -15,8 +15,10 @@ def executed(run, prefix):
 
 
 def our_kernels(run):
-    """What the last call launched of ours, in order: "pack", "sum_parts", or the name of a main loop."""
-    found = (re.search(rf"_(pack|sum_parts|{'|'.join(_SIGNS)})(_\d+x\d+)?_\d+$", name) for name in run.counters.kernels)
+    """What the last call launched of ours, in order: "pack", "sum_parts", "chain", or the name of a main loop."""
+    found = (
+        re.search(rf"_(pack|sum_parts|chain|{'|'.join(_SIGNS)})(_\d+x\d+)?_\d+$", name) for name in run.counters.kernels
+    )
     return [match[1] for match in found if match]
 
 

@@ -90,7 +90,7 @@ def _links(scope: Scope, varying: set[str]) -> list[Contraction]:
         if is_view and node in scope.children:
             raise Unfusable(f"its body reshapes {node.data}")
     if flow.unread_copies:
-        raise Unfusable("its body holds a copy that converts or reshapes")
+        raise Unfusable("its body holds a copy that adds or reshapes")
     return [node.work for node in nx.topological_sort(flow.graph) if isinstance(node, ProductStatement)]
 
 

@@ -10,10 +10,11 @@ from dace.libraries import blas
 
 from sdfg_mma.arch.types import common_type, is_integer
 from sdfg_mma.errors import MmaError
+from sdfg_mma.fusion.maps import read_map
 from sdfg_mma.fusion.monomials import Monomial, monomial_of
 from sdfg_mma.fusion.prologues import REORDERS
 from sdfg_mma.fusion.scope import Scope, Unfusable
-from sdfg_mma.fusion.statements import MapStatement, read_map
+from sdfg_mma.fusion.statements import MapStatement
 from sdfg_mma.product.fused import FusedProduct
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.scopes import root_of_access

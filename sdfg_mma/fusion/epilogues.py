@@ -3,8 +3,9 @@
 import dataclasses
 
 from sdfg_mma.fusion.flow import Flow
+from sdfg_mma.fusion.maps import with_sums_spelled_out
 from sdfg_mma.fusion.scope import Unfusable
-from sdfg_mma.fusion.statements import MapStatement, ProductStatement, with_sums_spelled_out
+from sdfg_mma.fusion.statements import MapStatement, ProductStatement
 from sdfg_mma.product.elementwise import Elementwise, position
 from sdfg_mma.product.overlap import clash_in
 from sdfg_mma.product.tensor import Contraction, Tensor
@@ -27,7 +28,7 @@ def _neighbours(flow: Flow, product: ProductStatement) -> list[MapStatement]:
         elif reader in flow.unread:
             product.refusals[reader] = f"{reader.label} stays apart, since {flow.unread[reader]}"
     for _, source in epilogue.loads if epilogue else ():
-        if (producer := flow.producer_of(source)) and list(flow.graph.succ[source.access]) == [product]:
+        if (producer := flow.producer_of(source, product)) and list(flow.graph.succ[source.access]) == [product]:
             found.append(producer)
     return list(dict.fromkeys(found))
 
@@ -101,7 +102,8 @@ def _with_producer(flow: Flow, product: ProductStatement, producer: MapStatement
         raise Unfusable("the epilogue reads its result at more than one place, or only in part")
     for source in producer.sources:
         flow.check_unchanged(source, until=product)
-    (value,) = (value for value, source in epilogue.loads if source is uses[0])
+    if (value := next((value for value, source in epilogue.loads if source is uses[0]), None)) is None:
+        raise Unfusable("it prepares no operand of the epilogue")
     program = _in_our_indices(producer, producer.program, result, uses[0])
     joined = epilogue.adopting(program, {result_value: value})
     loads = [(own, source) for own, source in epilogue.loads if own != value]

@@ -10,11 +10,20 @@ import dace
 import networkx as nx
 from dace import data, nodes
 from dace.libraries.linalg import TensorTranspose, Transpose
+from dace.libraries.standard import Broadcast, MergeLibraryNode
 from dace.sdfg import utils
 
 from sdfg_mma.errors import MmaError
+from sdfg_mma.fusion.maps import read_map
 from sdfg_mma.fusion.scope import Scope, Unfusable
-from sdfg_mma.fusion.statements import MapStatement, ProductStatement, Statement, read_copy, read_map, read_transpose
+from sdfg_mma.fusion.statements import (
+    MapStatement,
+    ProductStatement,
+    Statement,
+    read_broadcasting,
+    read_copy,
+    read_transpose,
+)
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.product.fused import FusedProduct
 from sdfg_mma.product.reading import is_ours, is_product, read_contraction
@@ -75,6 +84,8 @@ class Flow:
                     found.append(read_map(scope, node))
                 elif isinstance(node, Transpose | TensorTranspose):
                     found.append(read_transpose(scope, node))
+                elif isinstance(node, MergeLibraryNode | Broadcast):
+                    found.append(read_broadcasting(scope, node))
             except MmaError as refusal:
                 self.unread[node] = str(refusal)
         for edge in filter(self._is_copy, {e: None for node in scope.children for e in state.all_edges(node)}):
@@ -146,13 +157,16 @@ class Flow:
         others = (one for one in self.uses.accesses[access.data] if one is not access and one not in self.dropped)
         return self.uses.is_temporary(access.data) and next(others, None) is None
 
-    def producer_of(self, tensor: Tensor) -> MapStatement | None:
+    def producer_of(self, tensor: Tensor, reader: Statement) -> MapStatement | None:
         """The statement whose only job is to fill this temporary."""
         before = list(self.graph.pred[tensor.access])
         if len(before) != 1 or not isinstance(producer := before[0], MapStatement):
             return None
-        edges = [*self.graph.in_edges(producer, "orders"), *self.graph.out_edges(producer, "orders")]
-        is_simple = len(producer.results) == 1 and not producer.sums and not any(orders for _, _, orders in edges)
+        # An order that only ties it to the reader holds once the two are one.
+        ordered = {one for one in self.graph.succ[producer] if one not in (tensor.access, reader)}
+        is_simple = len(producer.results) == 1 and not (producer.sums or ordered)
+        waits = any(orders for _, _, orders in self.graph.in_edges(producer, "orders"))
+        is_simple = is_simple and (not waits or len(self.graph.succ[tensor.access]) == 1)
         is_simple = is_simple and sorted(filter(None, producer.results[0].indices)) == sorted(producer.extents)
         return producer if is_simple and self.is_private(tensor.access) else None
 
@@ -191,6 +205,9 @@ class Flow:
         self._deepen(product)
 
     def remove(self, statement: Statement, into: ProductStatement) -> None:
+        for earlier, _, orders in self.graph.in_edges(statement, "orders"):
+            if orders and earlier is not into and earlier not in self.graph.succ[into]:
+                self.graph.add_edge(earlier, into, orders=True)
         self.graph.remove_node(statement)
         self.removed.append(statement)
         self._heads |= dict.fromkeys(statement.nodes, into)

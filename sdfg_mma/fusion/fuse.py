@@ -16,6 +16,7 @@ from sdfg_mma.fusion.contractions import Recognition
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.neighbours import fuse_neighbours
 from sdfg_mma.fusion.scope import Scope
+from sdfg_mma.fusion.states import join_states
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.reading import is_product
 from sdfg_mma.product.uses import Uses
@@ -54,6 +55,7 @@ class _Fusion:
         loops = [region for region in sdfg.all_control_flow_regions() if isinstance(region, LoopRegion)]
         for loop in reversed(loops):
             self._replace_loop(loop, uses)
+        join_states(sdfg, uses)
         for state in (state for state in sdfg.states() if any(map(is_product, state.nodes()))):
             fuse_neighbours(flow := Flow(Scope(state, uses)))
             for product, node in flow.commit().items():

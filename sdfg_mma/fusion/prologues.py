@@ -19,7 +19,7 @@ def fuse_prologue(flow: Flow, product: ProductStatement, *, only_moves: bool = F
     """Returns whether anything was folded. `only_moves` leaves all but transposes and copies."""
     folded = 0
     for role in "ab":
-        while (producer := flow.producer_of(operand := product.work.tensors[role])) is not None:
+        while (producer := flow.producer_of(operand := product.work.tensors[role], product)) is not None:
             if only_moves and producer.program.steps:
                 break
             try:
@@ -28,10 +28,11 @@ def fuse_prologue(flow: Flow, product: ProductStatement, *, only_moves: bool = F
                 product.refusals[producer] = f"{producer.label} stays apart, since {refusal}"
                 break
             product.refusals.pop(producer, None)
-            flow.update(product, work)
-            if not flow.graph.succ[operand.access]:
+            still_read = any(source.access is operand.access for source in work.sources.values())
+            if len(flow.graph.succ[operand.access]) == 1 and not still_read:
                 flow.drop(operand.access, product)
                 flow.remove(producer, product)
+            flow.update(product, work)
             folded += 1
     return folded > 0
 

@@ -92,7 +92,8 @@ class FragmentLoad(_FragmentTransfer):
             site.require_type("_fragments", dace.bfloat16)
         elif self.operand != "Y" and self.record.tensor_cores and not (holds(own, found) or own == dace.float64):
             site.require_type("_matrix", own)
-        site.require(not (self.in_vectors and any(self.clips)), "a clipped window cannot be loaded in vectors")
+        is_plain = self.plane is None and not any(self.clips)
+        site.require(is_plain or not self.in_vectors, "a clipped or split window cannot be loaded in vectors")
 
     def transfer(self, fragments: Fragments, memory: Addressing) -> str:
         if fragments.desc.dtype == memory.matrix.dtype and (moves := self._matrix_moves(fragments, memory)):
@@ -102,15 +103,26 @@ class FragmentLoad(_FragmentTransfer):
         element, layout = memory.element, self.layout(fragments)
         if memory.tile is not None and self.operand in K_AXES and layout.is_additive:  # saves address registers
             element = memory.element_past(layout.position(LANE, 0), layout.position(0, VALUE), K_AXES[self.operand])
-        value = self._converted(element, fragments)
         # Along an axis without a stride, every line is the first. Unmasked, the compiler loads it once.
         if inside := self.inside(tuple(axis for axis in (0, 1) if not self.wide or memory.matrix.strides[axis] != 0)):
-            value = f"{inside} ? {value} : sdfg_mma::convert<{fragments.desc.dtype.ctype}>(0.0f)"
-        return self._each_value(fragments, f"{fragments.element('_fragments', VALUE)} = {value};")
+            element = f"({inside} ? {element} : sdfg_mma::convert<{memory.matrix.dtype.ctype}>(0.0f))"
+        if self.plane is None:
+            value = self._converted(element, fragments)
+            return self._each_value(fragments, f"{fragments.element('_fragments', VALUE)} = {value};")
+        pair = f"sdfg_mma::planes(_whole[{2 * _RUN}], _whole[{2 * _RUN + 1}], {self.plane})"
+        return "\n".join(
+            [
+                f"float _whole[{fragments.values}];",
+                self._each_value(fragments, f"_whole[{VALUE}] = sdfg_mma::convert<float>({element});"),
+                unrolled(
+                    _RUN,
+                    fragments.values // 2,
+                    f"sdfg_mma::unpack({pair}, &{fragments.element('_fragments', 2 * _RUN)});",
+                ),
+            ]
+        )
 
     def _converted(self, element: str, fragments: Fragments) -> str:
-        if self.plane is not None:
-            return f"sdfg_mma::plane(sdfg_mma::convert<float>({element}), {self.plane})"
         return f"sdfg_mma::convert<{fragments.desc.dtype.ctype}>({element})"
 
     def _load_matrices(self, fragments: Fragments, memory: Addressing, moves: MatrixMoves) -> str:

@@ -49,13 +49,15 @@ class TilePack(MatrixBlock):
         value = source.element
         if self.clips[axis]:
             value = f"{POSITION[axis]} < {self.extent(axis)} ? {value} : sdfg_mma::convert<{source_type}>(0)"
-        term = f"sdfg_mma::convert<{dtype.ctype}>(_values[{VALUE}])"
+        fill = unrolled(VALUE, width, f"_vector.values[{VALUE}] = sdfg_mma::convert<{dtype.ctype}>(_values[{VALUE}]);")
         if self.planes > 1:
-            term = f"sdfg_mma::plane(sdfg_mma::convert<float>(_values[{VALUE}]), {_PLANE})"
+            pair = ", ".join(f"sdfg_mma::convert<float>(_values[{2 * VALUE + half}])" for half in (0, 1))
+            terms = f"sdfg_mma::unpack(sdfg_mma::planes({pair}, {_PLANE}), &_vector.values[{2 * VALUE}]);"
+            fill = unrolled(VALUE, width // 2, terms)
         plane_start = f"{narrow(_PLANE)} * {wide(packed.matrix.desc.strides[0])}"
         write_plane = [
             f"sdfg_mma::Vector<{dtype.ctype}, {width}> _vector;",
-            unrolled(VALUE, width, f"_vector.values[{VALUE}] = {term};"),
+            fill,
             f"sdfg_mma::store(&{packed.element} + {plane_start}, _vector);",
         ]
         copy_vector = [

@@ -15,13 +15,13 @@ from sdfg_mma.passes.expansion import keep_implicit_addend
 from sdfg_mma.passes.options import Options
 from sdfg_mma.product.fused import FusedNode
 from sdfg_mma.product.reading import is_product
-from sdfg_mma.product.scopes import enclosing_maps, enclosing_nodes, root_container
+from sdfg_mma.product.scopes import enclosing_maps, enclosing_nodes, in_program_order, root_container
 
 Schedule, Storage = dace.ScheduleType, dace.StorageType
 
 
 def product_nodes(sdfg: dace.SDFG) -> list[tuple[dace.SDFGState, nodes.LibraryNode]]:
-    return [(state, node) for node, state in sdfg.all_nodes_recursive() if is_product(node)]
+    return [(state, node) for state, node in in_program_order(sdfg) if is_product(node)]
 
 
 def needs_offload(sdfg: dace.SDFG) -> bool:

@@ -16,10 +16,12 @@ from sdfg_mma.passes.einsums import Decision, decide
 from sdfg_mma.passes.expansion import Campaign
 from sdfg_mma.passes.offload import needs_offload, offload, product_nodes
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.repairs import repair_views
 from sdfg_mma.passes.report import Report, ReportEntry
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.fused import IMPLEMENTATION
 from sdfg_mma.product.reading import is_ours, is_product
+from sdfg_mma.product.scopes import in_program_order
 
 
 def optimize(sdfg: dace.SDFG, arch: ArchLike = None, **options: Any) -> Report:
@@ -69,6 +71,7 @@ def fuse_products(sdfg: dace.SDFG, options: Options) -> Notes:
             )
         return Batching.preferring_one_kernel(chain, options.arch, options.precision)
 
+    repair_views(sdfg)
     return fuse(sdfg, batching) if options.fuse else {}
 
 
@@ -101,7 +104,7 @@ def _report(sdfg: dace.SDFG, reasons: dict[nodes.Node, str]) -> Report:
             ReportEntry.of(node)
             if isinstance(node, ProductCheck)
             else ReportEntry(name=node.label, reason=reasons[node])
-            for node, _ in sdfg.all_nodes_recursive()
+            for _, node in in_program_order(sdfg)
             if isinstance(node, ProductCheck) or is_product(node)
         ]
     )

@@ -20,7 +20,7 @@ from sdfg_mma.product.tensor import Contraction, Tensor
 LONGEST_SIDE = 128
 _WAVES, _FEWEST_TEAMS, _TEAM_WAVES = 12, 4, 4
 _MOST_RESIDENT = 4  # blocks on an SM
-_OTHER_REGISTERS = 40
+_MOST_SUMS, _MOST_OPERAND_BYTES = 32, 96  # that a thread holds
 _RAW_COST = 8  # of loading and converting one value, where ldmatrix brings it for 1
 
 
@@ -204,7 +204,7 @@ def _link(arch: GpuArch, chain: Chain, work: Contraction, slots: dict[str, Slot]
     (rows, columns, depth), arithmetic = _extents(work, (m, n, k)), Arithmetic.of(work)
     instruction = next(one for one in arithmetic.instructions(arch, precision) if not one.reads_shared_memory)
     prepared = [role for role in "AB" if slots[role.lower()].shared and _has_ldmatrix(instruction, role)]
-    tiling = _tiling(arch, arithmetic.fitted(MmaTiling(instruction=instruction)), (rows, columns), prepared)
+    tiling = _tiling(arithmetic.fitted(MmaTiling(instruction=instruction)), (rows, columns), prepared)
 
     line = -(-depth // instruction.k) * instruction.k * instruction.input_type.bytes
     line = (
@@ -224,16 +224,16 @@ def _has_ldmatrix(instruction: MmaInstruction, role: str) -> bool:
     return fits and instruction.layout(role).matrix_moves(K_AXES[role], instruction.input_type.bytes) is not None
 
 
-def _tiling(arch: GpuArch, unit: MmaTiling, shape: tuple[int, int], prepared: list[str]) -> MmaTiling:
+def _tiling(unit: MmaTiling, shape: tuple[int, int], prepared: list[str]) -> MmaTiling:
     """The wave tile that fits the registers and spends least on loading and multiplying."""
-    instruction, budget = unit.instruction, dataclasses.replace(unit, warps=(_WAVES, 1)).launch_registers(arch)
+    instruction = unit.instruction
     grid = [-(-extent // side) for extent, side in zip(shape, unit.wave_shape, strict=True)]
     values = [instruction.layout(role).values * planes for role, planes in zip("AB", unit.planes, strict=True)]
-    sum_bytes = instruction.y.values * instruction.accumulator_type.bytes * (1 + unit.promotes)
 
     def fits(down: int, across: int) -> bool:
-        held = down * across * sum_bytes + (down * values[0] + across * values[1]) * instruction.input_type.bytes
-        return held // REGISTER_BYTES + _OTHER_REGISTERS <= budget and down * across * instruction.y.values <= 32
+        held = min((down, values[0]), (across, values[1]))
+        operand_bytes = math.prod(held) * instruction.input_type.bytes
+        return down * across * instruction.y.values <= _MOST_SUMS and operand_bytes <= _MOST_OPERAND_BYTES
 
     def cost(tile: tuple[int, int]) -> int:
         loads = sum(n * own * (1 if r in prepared else _RAW_COST) for r, n, own in zip("AB", tile, values, strict=True))

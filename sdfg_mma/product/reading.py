@@ -89,7 +89,10 @@ def _connected(state: dace.SDFGState, node: nodes.LibraryNode) -> Connected:
     def tensor(connector: str) -> Tensor:
         if connector not in edges or edges[connector].data.is_empty() or edges[connector].data.wcr:
             raise UnsupportedProduct(f"it needs a plain memlet at {connector}; connect one")
-        return _tensor(state, edges[connector], connector)
+        found = _tensor(state, edges[connector], connector)
+        if edges[connector].src is node and result_type(state, edges[connector]) != found.dtype:
+            raise UnsupportedProduct(f"simplify() has turned a conversion of {found.name} into a view; use optimize")
+        return found
 
     return tensor
 
@@ -104,6 +107,8 @@ def read_contraction(state: dace.SDFGState, node: nodes.LibraryNode, declared: A
     edges = OperandEdges.of(state, node)
     tensors = [_tensor(state, edges.a, "A"), _tensor(state, edges.b, "B"), _tensor(state, edges.y, "the result")]
     tensors[2].desc.dtype = result_type(state, edges.y)
+    if isinstance(tensors[2].desc, data.View) and any(link.data.wcr for link in state.out_edges(tensors[2].access)):
+        raise UnsupportedProduct(f"simplify() has turned a sum into the view {tensors[2].name}; use optimize")
     indices = indices_of(node, [tensor.lengths for tensor in tensors])
     a, b, y = (dataclasses.replace(tensor, indices=own) for tensor, own in zip(tensors, indices, strict=True))
     if isinstance(node, blas.Dot):

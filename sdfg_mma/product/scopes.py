@@ -1,9 +1,10 @@
 """Walking outwards from a node, through maps and nested graphs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import dace
+import networkx as nx
 import sympy
 from dace import nodes
 from dace.sdfg import utils
@@ -35,6 +36,20 @@ def in_kernel(state: dace.SDFGState, node: nodes.Node) -> bool:
     return enclosing_map(state, node, dace.ScheduleType.GPU_Device) is not None
 
 
+def in_program_order(sdfg: dace.SDFG) -> Iterator[tuple[dace.SDFGState, nodes.LibraryNode]]:
+    """All library nodes, those of a state by their data flow and their source lines."""
+
+    def line(node: nodes.Node) -> int:
+        return int(node.debuginfo.start_line or 0) if isinstance(node, nodes.CodeNode) and node.debuginfo else -1
+
+    for state in sdfg.states():
+        for node in nx.lexicographical_topological_sort(state.nx, key=line):
+            if isinstance(node, nodes.NestedSDFG):
+                yield from in_program_order(node.sdfg)
+            elif isinstance(node, nodes.LibraryNode):
+                yield state, node
+
+
 def in_outermost_symbols(sdfg: dace.SDFG, value: Any) -> sympy.Expr | None:
     """A nested graph's expression in the symbols that the whole program is called with, if it depends on no others."""
     expression = exact(value)
@@ -44,6 +59,12 @@ def in_outermost_symbols(sdfg: dace.SDFG, value: Any) -> sympy.Expr | None:
             return expression
         expression, sdfg = substitute(expression, sdfg.parent_nsdfg_node.symbol_mapping), sdfg.parent_sdfg
     return None
+
+
+def past_views(state: dace.SDFGState, node: nodes.Node, neighbours: Callable[[Any], Any]) -> Iterator[nodes.Node]:
+    for other in neighbours(node):
+        is_view = isinstance(other, nodes.AccessNode) and isinstance(other.desc(state.sdfg), dace.data.View)
+        yield from past_views(state, other, neighbours) if is_view else [other]
 
 
 def root_container(state: dace.SDFGState, edge: Any) -> tuple[dace.SDFG, str]:

@@ -1,15 +1,12 @@
 """Arguments that share memory. Copying the one that is read gives NumPy's result if all its reads come first."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
-
 import dace
 import networkx as nx
 from dace import nodes
 from dace.transformation.passes.analysis import ControlFlowBlockReachability
 
 from sdfg_mma.nodes import ProductCheck
-from sdfg_mma.product.scopes import root_container
+from sdfg_mma.product.scopes import past_views, root_container
 
 
 def reads_come_first(sdfg: dace.SDFG, read: str, written: str) -> bool:
@@ -29,17 +26,11 @@ def reads_come_first(sdfg: dace.SDFG, read: str, written: str) -> bool:
 def _precedes(state: dace.SDFGState, source: nodes.AccessNode, target: nodes.AccessNode) -> bool:
     if state.entry_node(source) or state.entry_node(target):
         return False
-    writers = {state.entry_node(node) or node for node in _past_views(state, target, state.predecessors)}
+    writers = {state.entry_node(node) or node for node in past_views(state, target, state.predecessors)}
     return all(
         nx.has_path(state.nx, reader, target) and (reader not in writers or _is_one_statement(state, reader, source))
-        for reader in _past_views(state, source, state.successors)
+        for reader in past_views(state, source, state.successors)
     )
-
-
-def _past_views(state: dace.SDFGState, node: nodes.Node, neighbours: Callable[[Any], Any]) -> Iterator[nodes.Node]:
-    for other in neighbours(node):
-        is_view = isinstance(other, nodes.AccessNode) and isinstance(other.desc(state.sdfg), dace.data.View)
-        yield from _past_views(state, other, neighbours) if is_view else [other]
 
 
 def _is_one_statement(state: dace.SDFGState, node: nodes.Node, source: nodes.AccessNode) -> bool:

@@ -103,10 +103,17 @@ SDFG_MMA_DEVICE uint32_t magnitude(float value) { return __float_as_uint(value) 
 SDFG_MMA_DEVICE bool is_tiny(float value) { return magnitude(value) - 1 < TINY - 1; }
 
 // A value whose planes would underflow becomes NaN, as do the planes of one that overflows.
-SDFG_MMA_DEVICE __nv_bfloat16 plane(float value, int number) {
-  if (is_tiny(value)) value = __uint_as_float(0x7FC00000);
-  for (int before = 0; before < number; ++before) value -= __bfloat162float(__float2bfloat16_rn(value));
-  return __float2bfloat16_rn(value);
+// Two values take one conversion, and come as one register.
+SDFG_MMA_DEVICE uint32_t planes(float low, float high, int number) {
+  const float nan = __uint_as_float(0x7FC00000);
+  float values[2] = {is_tiny(low) ? nan : low, is_tiny(high) ? nan : high};
+  uint32_t both = pack(convert_pair<__nv_bfloat16>(values));
+  for (int before = 0; before < number; ++before) {
+    values[0] -= __uint_as_float(both << 16);
+    values[1] -= __uint_as_float(both & 0xFFFF0000);
+    both = pack(convert_pair<__nv_bfloat16>(values));
+  }
+  return both;
 }
 
 SDFG_MMA_DEVICE bool is_doubtful(float sum) { return is_tiny(sum) || magnitude(sum) >= LARGE; }

@@ -1,0 +1,120 @@
+"""Joining states that DaCe keeps apart, so that a product and its consumers meet in one.
+
+DaCe's own state fusion gives up where a later state overwrites what an earlier one reads. Empty edges keep that order.
+"""
+
+import collections
+from typing import Any
+
+import dace
+from dace import data, nodes
+
+from sdfg_mma.product.reading import is_product
+from sdfg_mma.product.scopes import past_views, root_of_access
+from sdfg_mma.product.uses import Uses
+
+
+def join_states(sdfg: dace.SDFG, uses: Uses) -> None:
+    """Each state with a product takes in those that follow it, as long as they read what it has written."""
+    for state in list(sdfg.states()):
+        if any(map(is_product, state.nodes())) and _is_plain(state):
+            joined = _Joined(state)
+            while (later := _next_state(state)) is not None and _is_plain(later) and joined.take(later):
+                for access in later.data_nodes():
+                    uses.forget(access)
+                uses.note(state, [access for access in later.data_nodes() if access in state.nx])
+                later.remove_nodes_from(later.nodes())
+                for edge in later.parent_graph.out_edges(later):
+                    state.parent_graph.add_edge(state, edge.dst, edge.data)
+                start = state.parent_graph.start_block
+                state.parent_graph.remove_node(later)
+                state.parent_graph.start_block = state.parent_graph.node_id(start)
+
+
+def _next_state(state: dace.SDFGState) -> dace.SDFGState | None:
+    region = state.parent_graph
+    edge, *others = region.out_edges(state) or [None]
+    if others or edge is None or edge.data.assignments or not edge.data.is_unconditional():
+        return None
+    is_only_way_in = region.in_degree(edge.dst) == 1 and edge.dst is not region.start_block
+    return edge.dst if isinstance(edge.dst, dace.SDFGState) and is_only_way_in else None
+
+
+def _is_plain(state: dace.SDFGState) -> bool:
+    """Whether memlets tell all that its nodes do."""
+    for node in state.nodes():
+        if isinstance(node, nodes.AccessNode):
+            desc = state.sdfg.arrays.get(node.data)
+            is_array = type(desc) in (data.Array, data.Scalar, data.ArrayView)
+            if not is_array or node.setzero or getattr(desc, "may_alias", False) or _is_hidden(state, node):
+                return False
+        elif isinstance(node, nodes.NestedSDFG | nodes.ConsumeEntry) or (
+            isinstance(node, nodes.CodeNode) and node.has_side_effects(state.sdfg)
+        ):
+            return False
+    return state.instrument == dace.InstrumentationType.No_Instrumentation
+
+
+def _is_hidden(state: dace.SDFGState, access: nodes.AccessNode) -> bool:
+    """Whether it is a view that is both written and read, which hides from its container's node who uses that."""
+    return (
+        isinstance(access.desc(state.sdfg), data.View)
+        and state.degree(access) > 2
+        and any(state.out_edges_by_connector(access, "views"))
+    )
+
+
+class _Joined:
+    def __init__(self, state: dace.SDFGState) -> None:
+        self.state = state
+        self._written: dict[Any, list[nodes.AccessNode]] = {}  # by memory: the last writes
+        self._readers: dict[Any, list[nodes.Node]] = collections.defaultdict(list)  # where the reads since then end
+        self._note(state, _accesses(state))
+
+    def take(self, later: dace.SDFGState) -> bool:
+        """Copies a state's nodes and edges in, unless it reads nothing of ours or cannot be ordered."""
+        accesses, same, order = _accesses(later), {}, list[tuple[nodes.Node, nodes.Node]]()
+        for access, root in accesses.items():
+            written = self._written.get(root, [])
+            if not later.in_degree(access):
+                if len(written) == 1 and written[0].data == access.data:
+                    same[access] = written[0]
+                else:
+                    order += [(one, access) for one in written]
+            for writer in past_views(later, access, later.predecessors) if _is_written(later, access) else ():
+                earlier = [*written, *self._readers[root]]
+                if earlier and isinstance(writer, nodes.AccessNode):
+                    return False  # a copy has no node to wait with
+                order += [(one, later.entry_node(writer) or writer) for one in earlier]
+        if not same:
+            return False
+        self.state.add_nodes_from([node for node in later.nodes() if node not in same])
+        for edge in later.edges():
+            self.state.add_edge(same.get(edge.src, edge.src), edge.src_conn, edge.dst, edge.dst_conn, edge.data)
+        for ends in order:
+            if not self.state.edges_between(*ends):
+                self.state.add_nedge(*ends, dace.Memlet())
+        self._note(later, accesses)
+        return True
+
+    def _note(self, state: dace.SDFGState, accesses: dict[nodes.AccessNode, Any]) -> None:
+        writes = collections.defaultdict(list)
+        for access, root in accesses.items():
+            if _is_written(state, access):
+                writes[root].append(access)
+        self._written |= writes
+        for root in writes:
+            self._readers[root] = []
+        for access, root in accesses.items():
+            for reader in past_views(state, access, state.successors):
+                self._readers[root].append(state.exit_node(reader) if isinstance(reader, nodes.MapEntry) else reader)
+
+
+def _accesses(state: dace.SDFGState) -> dict[nodes.AccessNode, Any]:
+    """Those at the top that are no views, each with its memory."""
+    top = (node for node in state.scope_children()[None] if isinstance(node, nodes.AccessNode))
+    return {node: root_of_access(state, node) for node in top if not isinstance(node.desc(state.sdfg), data.View)}
+
+
+def _is_written(state: dace.SDFGState, access: nodes.AccessNode) -> bool:
+    return any(not edge.data.is_empty() for edge in state.in_edges(access))
