@@ -56,19 +56,18 @@ def chain_graph(arch: GpuArch, chain: Chain, plan: ChainPlan) -> tuple[dace.SDFG
 class _ChainBuilder(KernelBuilder):
     def __init__(self, arch: GpuArch, chain: Chain, plan: ChainPlan, host: GraphBuilder) -> None:
         self._chain, self._layout, self._asynchronous = chain, plan, arch.async_copies
-        self._slots: dict[Slot, Container] = {}
-        self._indices: dict[str, Extent] = {}
-        self.team: Extent = 0
         self.waves, self._among = plan.teams * plan.team_waves, "wave" if plan.team_waves == 1 else "block"
-        first = plan.links[0]
-        stand_in = Product(first.work.label, *[Matrix.whole("", dace.data.Array(dace.int8, (1, 1)))] * 3)
-        super().__init__(Plan(stand_in, first.tiling, arch), "chain", chain)
+        nothing = Matrix.whole("", dace.data.Array(dace.int8, (1, 1)))  # each link brings its own product
+        super().__init__(Plan(Product("", nothing, nothing, nothing), plan.links[0].tiling, arch), "chain", chain)
         for name, dtype in host.sdfg.symbols.items():
             self.sdfg.symbols.setdefault(name, dtype)
         self.symbol("element", dace.int64)
         self._wave = self.wave_of_thread()
-        self.team, self._member = (self._wave, 0) if plan.team_waves == 1 else (0, self._wave)
-        self._indices = {index: self.symbol(f"batch_{n}") for n, index in enumerate(chain.batch_indices)}
+        self.team: Extent = self._wave if plan.team_waves == 1 else 0
+        self._member: Extent = 0 if plan.team_waves == 1 else self._wave
+        self._indices: dict[str, Extent] = {
+            index: self.symbol(f"batch_{n}") for n, index in enumerate(chain.batch_indices)
+        }
         self.batch = tuple((self._indices[index], extent) for index, extent in chain.extents.items())
         self._slots = {slot: self._container(slot) for slot in plan.slots}
         self._planes = {planes: self._tiles(planes) for planes in plan.planes}
@@ -196,24 +195,20 @@ class _ChainBuilder(KernelBuilder):
 
     def _plan_for(self, link: Link) -> Plan:
         """The link as a product of matrices in shared memory."""
-        work, sizes = link.work, dict(zip("mnk", map(exact, link.extents), strict=True))
-        indices, operands = dict(zip("mnk", link.sides, strict=True)), dict[str, Any](work.tensors)
+        work, (m, n, k) = link.work, zip(link.sides, link.extents, strict=True)
+        operands = dict[str, Any](work.tensors)
         for role, slot in link.slots.items():
-            sides, own = {"a": "mk", "b": "kn"}.get(role, "mn"), self._chain.inner_indices(work.tensors[role])
-            down, across = (
-                1 + (own.index(indices[s]) if indices[s] in own else len(own) + n) for n, s in enumerate(sides)
-            )
-            shape, one = (sizes[sides[0]], sizes[sides[1]]), sympy.S.One
-            operands[role] = Matrix(*self._slots[slot], self._start(slot), (down, across), shape, (one, one))
-        epilogue = work.epilogue and work.epilogue.with_operands(operands)
-        places = self._indices | {indices["m"]: position("row"), indices["n"]: position("column")}
-        product = Product(
-            work.label,
-            *(operands[role] for role in "aby"),
-            operands.get("addend"),
-            work.alpha,
-            work.beta,
-            work.debuginfo,
-            epilogue=epilogue and epilogue.substituted({position(i).name: at for i, at in places.items() if i}),
-        )
+            operands[role] = self._matrix(slot, work.tensors[role], *{"a": (m, k), "b": (k, n)}.get(role, (m, n)))
+        places = self._indices | {index: position(name) for (index, _), name in ((m, "row"), (n, "column")) if index}
+        places = {position(index).name: place for index, place in places.items()}
+        fields: dict[str, Any] = {role: operands.get(role) for role in ("a", "b", "y", "addend")}
+        fields["epilogue"] = work.epilogue and work.epilogue.with_operands(operands).substituted(places)
+        product = dataclasses.replace(self.plan.product, alpha=work.alpha, beta=work.beta, **fields)
         return dataclasses.replace(self.plan, product=product, tiling=link.tiling)
+
+    def _matrix(self, slot: Slot, tensor: Tensor, *sides: tuple[str | None, int]) -> Matrix:
+        """Each side is an index and its extent."""
+        own = self._chain.inner_indices(tensor)
+        down, across = (1 + (own.index(i) if i in own else len(own) + n) for n, (i, _) in enumerate(sides))
+        shape, one = (exact(sides[0][1]), exact(sides[1][1])), sympy.S.One
+        return Matrix(*self._slots[slot], self._start(slot), (down, across), shape, (one, one))

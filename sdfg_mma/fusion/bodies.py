@@ -88,7 +88,7 @@ def _links(scope: Scope, varying: set[str]) -> list[Contraction]:
         if not isinstance(node, ProductStatement | nodes.AccessNode) or not flow.products:
             raise Unfusable(f"its body holds more than products ({(refusals or [node.label])[0]})")
         if is_view and node in scope.children:
-            raise Unfusable(f"its body reshapes {node.data}")
+            raise Unfusable(f"its body reshapes {node.label}")
     if flow.unread_copies:
         raise Unfusable("its body holds a copy that adds or reshapes")
     return [node.work for node in nx.topological_sort(flow.graph) if isinstance(node, ProductStatement)]

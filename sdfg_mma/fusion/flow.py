@@ -233,7 +233,7 @@ class Flow:
         old = {node: None for statement in (*changed, *self.removed) for node in statement.nodes}
         edges = {edge: None for node in (*old, *self.dropped) if node in state.nx for edge in state.all_edges(node)}
         copies = [edge for statement in self.removed for edge in statement.copies]
-        new = {product: FusedProduct.add(state, product.work) for product in changed}
+        new: dict[Any, nodes.Node] = {product: FusedProduct.add(state, product.work) for product in changed}
         for product, node in new.items():
             node.instrument = product.nodes[0].instrument
             self.uses.note(state, [tensor.access for tensor in product.work.tensors.values()])

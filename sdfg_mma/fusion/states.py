@@ -83,8 +83,8 @@ class _Joined:
                     order += [(one, access) for one in written]
             for writer in past_views(later, access, later.predecessors) if _is_written(later, access) else ():
                 earlier = [*written, *self._readers[root]]
-                if earlier and isinstance(writer, nodes.AccessNode):
-                    return False  # a copy has no node to wait with
+                if earlier and isinstance(writer, nodes.AccessNode | nodes.LibraryNode):
+                    return False  # a copy has no node to wait with, and library nodes count their edges
                 order += [(one, later.entry_node(writer) or writer) for one in earlier]
         if not same:
             return False
@@ -107,7 +107,12 @@ class _Joined:
             self._readers[root] = []
         for access, root in accesses.items():
             for reader in past_views(state, access, state.successors):
-                self._readers[root].append(state.exit_node(reader) if isinstance(reader, nodes.MapEntry) else reader)
+                if isinstance(reader, nodes.LibraryNode):
+                    self._readers[root] += state.successors(reader)
+                else:
+                    self._readers[root].append(
+                        state.exit_node(reader) if isinstance(reader, nodes.MapEntry) else reader
+                    )
 
 
 def _accesses(state: dace.SDFGState) -> dict[nodes.AccessNode, Any]:

@@ -60,12 +60,12 @@ class _Flattener:
             twins = (other for other in self.tensors if other in matrices and self.tensors[other].is_same(tensor))
             twin = next((other for other in twins if other not in _SIDES), None)
             matrices[role] = matrices[twin] if twin else self._matrix(role, tensor)
-        own: dict[str, Any] = {role: matrices.get(role) for role in ("a", "b", "y", "addend")}
-        own["epilogue"] = contraction.epilogue and self._epilogue(contraction.epilogue.with_operands(matrices))
+        fields: dict[str, Any] = {role: matrices.get(role) for role in ("a", "b", "y", "addend")}
+        fields["epilogue"] = contraction.epilogue and self._epilogue(contraction.epilogue.with_operands(matrices))
         shared = ("alpha", "beta", "debuginfo", "symbol_types", "accumulator_type")
         details = {name: getattr(contraction, name) for name in shared}
         self.result.product = Product(
-            contraction.label, more_requirements=tuple(self._requirements(contraction)), **own, **details
+            contraction.label, more_requirements=tuple(self._requirements(contraction)), **fields, **details
         )
 
     def _epilogue(self, epilogue: Elementwise) -> Elementwise:

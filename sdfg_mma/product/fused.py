@@ -79,18 +79,17 @@ class FusedNode(nodes.LibraryNode):
         return ends | {"types": [dtype.to_string() for dtype in epilogue.types], "steps": steps}
 
     def _load(self, record: Record, connected: Connected, declared: dict[str, dace.typeclass]) -> Contraction:
-        tensors = {role: _loaded_tensor(one, connected) for role, one in record["operands"].items()}
+        tensors: Any = {role: _loaded_tensor(one, connected) for role, one in record["operands"].items()}
         return Contraction(
-            record["label"],
-            *(tensors[role] for role in "aby"),
-            tensors.get("addend"),
-            *(exact(self.terms[record[factor]]) for factor in ("alpha", "beta")),
-            record["accumulator_type"] and _type(record["accumulator_type"]),
-            self.debuginfo,
-            declared,
-            record["epilogue"] and self._load_epilogue(record["epilogue"]).with_operands(tensors),
-            tuple(record["fused"]),
-            tuple(record["remarks"]),
+            label=record["label"],
+            **{role: tensors.get(role) for role in ("a", "b", "y", "addend")},
+            **{factor: exact(self.terms[record[factor]]) for factor in ("alpha", "beta")},
+            accumulator_type=record["accumulator_type"] and _type(record["accumulator_type"]),
+            debuginfo=self.debuginfo,
+            symbol_types=declared,
+            epilogue=record["epilogue"] and self._load_epilogue(record["epilogue"]).with_operands(tensors),
+            fused=tuple(record["fused"]),
+            remarks=tuple(record["remarks"]),
         )
 
     def _load_epilogue(self, record: Record) -> Elementwise:
