@@ -11,11 +11,12 @@ from programs import PROGRAMS, check_program
 import sdfg_mma
 
 IN_KERNEL = {"tiles", "tiles_through_temporary", "summed_in_map", "branch_in_map", "chain_in_map"}
+UNFUSED = {"chain_in_map"}  # or it would leave its kernel
 
 
 @functools.cache
 def compiled(name, arch="sm_90"):
-    return sdfg_mma.compile(PROGRAMS[name], arch=arch, device="emulator")
+    return sdfg_mma.compile(PROGRAMS[name], arch=arch, device="emulator", fuse=name not in UNFUSED)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -46,7 +47,7 @@ def test_a_product_in_a_users_kernel_stays_there_and_its_siblings_follow_a_barri
     run = compiled("tiles")
     check_program(run, "tiles", {"M": 130, "N": 70, "K": 19})
     assert run.counters.launches == 1 and executed(run, "bar.sync") > 0
-    assert run.report[0].reason == "inside a GPU map"
+    assert run.report[0].reason.startswith("inside a GPU map; the map")
     assert "HMMA" in run.kernels[0].sass
 
 

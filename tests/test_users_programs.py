@@ -1,4 +1,4 @@
-"""Every one of the users' programs gives NumPy's answer, and every product node in it is ours."""
+"""Every one of the users' programs gives NumPy's answer, and every product in it is ours."""
 
 import pytest
 from counting import executed, our_kernels
@@ -13,7 +13,7 @@ SEVERAL_TILES = {"M": 136, "N": 132, "K": 140, "L": 132, "P": 2, "H": 1}
 WITHOUT_A_NODE = {"ein_bshd", "ein_three", "handwritten", "handwritten_tasklet"}
 NARROW = {"bmm_decode", "matvec", "vecmat", "vecvec", "m_one", "n_one", "mk_one", "cholesky_column"}
 INEXACT = {"gelu_mlp", "attention", "lu_trailing", "cholesky_column"}
-OWN_SIZES = dict.fromkeys(WITHOUT_A_NODE, SIZES | {"M": 35}) | {
+OWN_SIZES = {
     "loop_growing_k": {"M": 70, "N": 66, "K": 4},
     "cholesky_column": {"N": 19},
     "tdot": SEVERAL_TILES | {"K": 12, "L": 11},
@@ -28,6 +28,7 @@ def test_a_users_program(name):
     products = len(nodes_of(program.to_sdfg(), PRODUCT_NODES))
     run = sdfg_mma.compile(program, arch="sm_90", device="emulator")
     assert (products == 0) == (name in WITHOUT_A_NODE)
+    products = products or (2 if name == "ein_three" else 1)
     assert [entry.expanded for entry in run.report] == [True] * products and not nodes_of(run.sdfg, PRODUCT_NODES)
     for sizes in (SIZES, OWN_SIZES.get(name, SEVERAL_TILES)):
         arguments = arguments_for(program, sizes, scale=1 / 8 if name in INEXACT else 1)
@@ -36,5 +37,5 @@ def test_a_users_program(name):
         check_call(run, REF.get(name) or plain_function(program, sizes), arguments, 1e-5 * (name in INEXACT))
         if name in NARROW:
             assert set(our_kernels(run)) == {"vector"}
-        elif products:
+        else:
             assert bool(executed(run, "mma.sync|wgmma.mma_async")) == run.report[0].tensor_cores == (name != "t_c64")

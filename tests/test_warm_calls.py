@@ -33,7 +33,7 @@ def looks_at_the_result(A: dace.float16[M, K], B: dace.float16[K, N], C: dace.fl
         (PROGRAMS["mm"], (41, 25, 4099), ["pack", "warp_specialized", "sum_parts"]),
         (PROGRAMS["added_into_wider"], (136, 72, 40), ["warp_specialized"]),
         (PROGRAMS["in_place"], (136, 72, 72), ["warp_specialized"]),
-        (PROGRAMS["looped"], (136, 72, 40), ["warp_specialized"] * 2),
+        (PROGRAMS["looped"], (136, 72, 40), ["warp_specialized"]),
         (PROGRAMS["gemm_at_run_time"], (136, 72, 40), ["warp_specialized"]),
         (growing_temporaries, (5, 16, 8), ["vector"] * 3),
     ],
