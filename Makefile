@@ -26,6 +26,7 @@ gpu-check: $(SETUP) $(GPU_SETUP)
 
 benchmark: $(SETUP)
 	$(PYTHON) -m benchmarks.compilation
+	$(PYTHON) -m benchmarks.fusion
 	$(PYTHON) -m benchmarks.emulator
 
 .venv/installed: pyproject.toml

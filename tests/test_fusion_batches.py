@@ -94,6 +94,26 @@ def test_a_chain_too_large_for_shared_memory_is_two_batches():
     assert our_kernels(run) == ["pipelined"] * 2 and run.counters.launches == 2
 
 
+def test_a_result_that_a_later_product_of_the_body_reads_and_a_copy_beside_them():
+    @dace.program
+    def staged(A: f16[P, M, M], C: f16[P, M, M], D: f16[P, M, M]):
+        for p in dace.map[0:P]:
+            C[p] = A[p] @ A[p]
+            D[p] = C[p] @ A[p]
+        D += C
+
+    @dace.program
+    def with_a_copy(A: f16[P, 8, 8], C: f16[P, 8, 8], D: f16[P, 8, 8]):
+        for p in dace.map[0:P]:
+            C[p] = A[p] @ A[p]
+            D[p] = A[p]
+
+    sdfg_mma.optimize(on_host := staged.to_sdfg(), "sm_80", tiling=DIRECT)
+    check_fused(run := compiled(on_host, "sm_80"), staged, {"P": 3, "M": 9})
+    assert our_kernels(run) == ["direct"] * 2
+    assert "more than products" in sdfg_mma.optimize(with_a_copy.to_sdfg(), "sm_80")[0].reason
+
+
 def test_a_loop_whose_arguments_overlap_is_refused():
     @dace.program
     def looped(A: f16[P, 8, 8], B: f16[8, 8], C: f16[P, 8, 8]):

@@ -91,7 +91,18 @@ def test_a_missing_tool_names_what_to_install(tool, remedy, tmp_path, monkeypatc
 
 
 def test_the_gpu_check_rehearses_on_the_emulator(tmp_path):
-    only = ["--only", "specialized", "pipelined", "mm", "bf16_RR", "512x512x512", "all", "--parts", *PARTS]
+    only = [
+        "--only",
+        "specialized",
+        "pipelined",
+        "mm",
+        "bf16_RR",
+        "fused_chain_f64",
+        "512x512x512",
+        "all",
+        "--parts",
+        *PARTS,
+    ]
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path, "--timeout", "900", *only]
     subprocess.run(command, cwd=TESTS.parent, check=True)
     results = [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]

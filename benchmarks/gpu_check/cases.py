@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import fused_programs
 import numpy as np
 import programs
 from configurations import CONFIGURATIONS, Operands, draw_sizes
@@ -10,7 +11,7 @@ from oracle import arguments_for
 import sdfg_mma
 from sdfg_mma.arch.gpus import present_compute_capability, runs_on
 
-KERNELS, PROGRAMS = list(CONFIGURATIONS), list(programs.PROGRAMS)
+KERNELS, PROGRAMS, FUSED = list(CONFIGURATIONS), list(programs.PROGRAMS), list(fused_programs.FUSED)
 DEVICE_ARRAYS, CUDA_GRAPH, TUNING = ONLY_ON_A_GPU = "device_arrays", "cuda_graph", "tuning"
 _PROGRAM_OF = {DEVICE_ARRAYS: "mm", CUDA_GRAPH: "added_into_wider", TUNING: "mm"}
 _FOR_EACH_VARIANT = [
@@ -36,7 +37,9 @@ def runs_on_present_gpu(name: str) -> bool:
 def compile_case(name: str, device: str) -> Any:
     if name in CONFIGURATIONS:
         return sdfg_mma.compile(CONFIGURATIONS[name].expand(), device=device)
-    return sdfg_mma.compile(programs.PROGRAMS[_PROGRAM_OF.get(name, name)], device=device)
+    if name in FUSED:
+        return sdfg_mma.compile(fused_programs.FUSED[name], device=device)
+    return sdfg_mma.compile(programs.PROGRAMS[_PROGRAM_OF.get(name, name)], device=device, fuse=name != CUDA_GRAPH)
 
 
 def check_case(name: str, device: str, large: bool) -> dict[str, Any]:
@@ -44,6 +47,14 @@ def check_case(name: str, device: str, large: bool) -> dict[str, Any]:
     run = compile_case(name, device)
     if name in ONLY_ON_A_GPU:
         return {DEVICE_ARRAYS: _check_device_arrays, CUDA_GRAPH: _check_cuda_graph, TUNING: _check_tuning}[name](run)
+    if name in FUSED:
+        sizes = [(7, 5, 6, 2, 1), (136, 72, 40, 3, 29), *([(1032, 776, 64, 5, 5000)] if large else [])]
+        for size in sizes:
+            inexact = {"tolerance": 2**-8, "scale": 1 / 8} if name == "mlp" else {}
+            fused_programs.check_fused(
+                run, fused_programs.FUSED[name], dict(zip("MNKPE", size, strict=True)), **inexact
+            )
+        return {"calls": len(sizes)}
     if name in PROGRAMS:
         sizes = [(7, 5, 6, 2), (136, 72, 40, 3), *([(1032, 776, 264, 5)] if large else [])]
         sizes += _FOR_EACH_VARIANT if large and name == "mm" else []

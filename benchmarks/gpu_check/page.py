@@ -22,6 +22,7 @@ _COLUMNS = {
     "host, us": "host_us",
     "wrong result": "wrong",
 }
+_YARDSTICKS = {"bandwidth_over_copy": " of a copy's bandwidth", "speed_over_bare": " of the bare product"}
 _LABEL_WIDTH, _DOUBLING, _ROW = 290, 110, 15  # pixels
 
 
@@ -45,7 +46,7 @@ def _table(rows: list[list[str]]) -> str:
 
 def _summary(results: list[Result]) -> str:
     rows = [["shapes", "cases", "geometric mean", "lowest", "target", "met"]]
-    for group in GROUPS.values():
+    for group in GROUPS:
         if ratios := [result[group.figure] for result in results if result["group"] == group.name]:
             mean, lowest = statistics.geometric_mean(ratios), min(ratios)
             met = (
@@ -57,7 +58,7 @@ def _summary(results: list[Result]) -> str:
 
 def _target(group: Group) -> str:
     text = str(group.mean or "") + (f", none under {group.least}" if group.least else "")
-    return text + (" of a copy's bandwidth" if group.figure == "bandwidth_over_copy" else "")
+    return text + _YARDSTICKS.get(group.figure, "")
 
 
 def _shape(result: Result) -> str:

@@ -18,6 +18,7 @@ class Group:
     mean: float | None = None
     least: float | None = None
     figure: str = "speed_over_cublas"
+    count: int = 1
 
 
 @dataclass(frozen=True)
@@ -57,4 +58,12 @@ VARIANTS = {
     "f32_matrix_vector": Variant("f32", "RR", (_MATRIX_VECTOR,), constant="N"),
     "f32_vector_matrix": Variant("f32", "RR", (_VECTOR_MATRIX,), constant="M"),
 }
-GROUPS = {group.name: group for variant in VARIANTS.values() for group in variant.groups}
+LAYER = (
+    Group("fused layer", ((8192, 4096, 1024),), 1.3),
+    Group("fused layer", ((8192, 4096, 1024),), 0.95, figure="speed_over_bare"),
+)
+CHAINS = (
+    Group("chains", ((56, 9, 56),), 2.0, count=100_000),
+    Group("chains", ((56, 9, 56),), 0.85, figure="bandwidth_over_copy", count=100_000),
+)
+GROUPS = [*dict.fromkeys(group for variant in VARIANTS.values() for group in variant.groups), *LAYER, *CHAINS]

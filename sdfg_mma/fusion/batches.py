@@ -15,6 +15,7 @@ from sdfg_mma.errors import MmaError
 from sdfg_mma.fusion.contractions import replace_map
 from sdfg_mma.fusion.prologues import REORDERS
 from sdfg_mma.fusion.scope import Scope, Unfusable
+from sdfg_mma.fusion.states import replace_block
 from sdfg_mma.planning.chains import plan_chain
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.fused import FusedProduct, ProductChain
@@ -79,11 +80,7 @@ class Batching:
         state = region.add_state(f"{loop.label}_batched", is_start_block=region.start_block is loop)
         for edge in region.in_edges(loop):
             region.add_edge(edge.src, state, edge.data)
-        for edge in region.out_edges(loop):
-            region.add_edge(state, edge.dst, edge.data)
-        start = region.start_block
-        region.remove_node(loop)
-        region.start_block = region.node_id(start)
+        replace_block(loop, state)
         added = self._add(state, uses, {}, {})
         uses.release([access for inner in loop.states() for access in inner.data_nodes()])
         for name in symbols_set_in(loop) & sdfg.symbols.keys() - symbols_set_in(sdfg):
@@ -109,23 +106,19 @@ class Batching:
             results = {role: dataclasses.replace(one, access=written[one.name]) for role, one in results.items()}
             return link.with_tensors({role: read(tensor) for role, tensor in link.sources.items()} | results)
 
-        def new_accesses(results: list[Tensor], later: list[Contraction]) -> dict[str, nodes.AccessNode]:
-            again = {result.name for link in later for result in link.results}
-            return {
-                one.name: (one.name not in again and sinks.get(one.name)) or nodes.AccessNode(one.name)
-                for one in results
-            }
+        def new_accesses(results: list[Tensor], is_last: bool) -> dict[str, nodes.AccessNode]:
+            return {one.name: (is_last and sinks.get(one.name)) or nodes.AccessNode(one.name) for one in results}
 
         added: list[nodes.Node] = []
         if self.as_one_kernel:
-            written = new_accesses([result for link in links for result in link.results], [])
+            written = new_accesses([result for link in links for result in link.results], is_last=True)
             picks = {index: read(tensor) for index, tensor in chain.picks.items()}
             whole = dataclasses.replace(chain, links=tuple(connected(link, written) for link in links), picks=picks)
             added.append(ProductChain.add(state, whole))
         else:
             links = list(map(_with_batched_temporaries(state.sdfg, chain), links))
             for number, link in enumerate(links, 1):
-                written = new_accesses(link.results, links[number:])
+                written = new_accesses(link.results, is_last=number == len(links))
                 added.append(FusedProduct.add(state, connected(link, written)))
                 latest |= written
             for before, after in itertools.pairwise(added):

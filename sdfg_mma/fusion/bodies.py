@@ -24,7 +24,7 @@ from sdfg_mma.product.elementwise import position
 from sdfg_mma.product.extents import exact, provably_equal, substitute, symbols_of
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.reading import tensor_at
-from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.tensor import Contraction, Tensor, is_result
 from sdfg_mma.product.uses import Uses
 
 
@@ -167,7 +167,7 @@ def _over_iterations(body: _Body, axes: dict[str, Axis]) -> Chain:
     taken = {index for link in body.links for index in link.extents}
     indices = {name: dace.utils.find_new_name(name, taken) for name, axis in axes.items() if axis.count != 1}
     picked = {name: f"picked_{name}" for name in body.picks}
-    changing, written = {*axes, *picked}, set()
+    changing = {*axes, *picked}
     if not body.links or (len(indices) > 1 and not all(axes[name].start.is_zero for name in indices)):
         raise Unfusable("it holds no product, or more than one of its ranges may be empty")
 
@@ -195,20 +195,25 @@ def _over_iterations(body: _Body, axes: dict[str, Axis]) -> Chain:
         links.append(link := dataclasses.replace(link, epilogue=link.epilogue and link.epilogue.substituted(places)))
         if link.symbols.keys() & changing:
             raise Unfusable("a factor changes between iterations")
-        for source in (source for source in link.sources.values() if source.name in body.temporaries):
-            if (source.name, source.canonical_ranges) not in written:
-                raise Unfusable(f"it reads {source.name.rstrip('.')} other than it has written that")
-        written |= {(result.name, result.canonical_ranges) for result in link.results}
-    if len({name for name, _ in written if name in body.temporaries}) < sum(
-        name in body.temporaries for name, _ in written
-    ):
-        raise Unfusable("it writes a temporary in parts")
     picks = {picked[name]: tensor for name, tensor in lifted_body.picks.items()}
     if any(index in picks for tensor in picks.values() for index in tensor.indices):
         raise Unfusable("one index array is read through another")
     chain = Chain(tuple(links), tuple(indices.values()), picks, frozenset(body.temporaries))
+    _check_temporaries(chain)
     _check_independent(chain)
     return chain
+
+
+def _check_temporaries(chain: Chain) -> None:
+    """Each is used as a whole, and written before it is read."""
+    written: dict[str, tuple] = {}
+    for link in chain.links:
+        for role, tensor in sorted(link.tensors.items(), key=lambda entry: is_result(entry[0])):
+            if tensor.name in chain.temporaries:
+                if is_result(role):
+                    written.setdefault(tensor.name, tensor.canonical_ranges)
+                if written.get(tensor.name) != tensor.canonical_ranges:
+                    raise Unfusable(f"it uses {tensor.name.rstrip('.')} in parts, or from an earlier iteration")
 
 
 def _check_independent(chain: Chain) -> None:

@@ -15,10 +15,12 @@ from sdfg_mma.fusion.monomials import Monomial, monomial_of
 from sdfg_mma.fusion.prologues import REORDERS
 from sdfg_mma.fusion.scope import Scope, Unfusable
 from sdfg_mma.fusion.statements import MapStatement
+from sdfg_mma.fusion.states import next_state
 from sdfg_mma.product.fused import FusedProduct
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.scopes import root_of_access
 from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.uses import Uses
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Recognition:
 
     def apply(self) -> nodes.Node:
         state, uses, old = self.scope.state, self.scope.uses, self.statement.nodes
-        adds = not self._remove_zeroing()
+        adds = not _remove_zeroing(state, uses, self.statement.results[0])
         node = self._add_product(adds) if len(self.term.tensors) == 2 else self._add_einsum(adds)
         replace_map(self.scope, old, node, node)
         uses.note(state, [access for access in state.predecessors(node) if isinstance(access, nodes.AccessNode)])
@@ -74,43 +76,30 @@ class Recognition:
         state.add_edge(node, "_result", result.access, None, result.memlet).data.dynamic = adds
         return node
 
-    def _remove_zeroing(self) -> bool:
-        """Removes the map that fills the result with zeros in the state before, if nothing sees those."""
-        state, uses, (result,) = self.scope.state, self.scope.uses, self.statement.results
-        edges = state.parent_graph.in_edges(state)
-        if (
-            len(edges) != 1
-            or not isinstance(earlier := edges[0].src, dace.SDFGState)
-            or state.parent_graph.start_block is state
-        ):
-            return False
-        if (
-            earlier.parent_graph.out_degree(earlier) > 1
-            or edges[0].data.assignments
-            or not edges[0].data.is_unconditional()
-        ):
-            return False
-        seen = [
-            (at, one) for at in (earlier, state) for one in at.data_nodes() if root_of_access(at, one) == result.root
-        ]
-        if len(seen) != 2 or seen[0][0] is not earlier or earlier.degree(zeros := seen[0][1]) != 1:
-            return False
-        if not isinstance(exit_ := earlier.in_edges(zeros)[0].src if earlier.in_degree(zeros) else None, nodes.MapExit):
-            return False
-        try:
-            scope = Scope(earlier, uses)
-            fill = read_map(scope, entry := earlier.entry_node(exit_))
-            is_alone = not earlier.in_degree(entry) and earlier.out_degree(exit_) == 1 and not fill.sums
-            if not (
-                is_alone
-                and fill.results[0].covers_the_same(result)
-                and monomial_of(fill.program, scope) == Monomial(sympy.S.Zero)
-            ):
-                return False
-        except MmaError:
-            return False
-        uses.remove(earlier, [*fill.nodes, zeros])
-        return True
+
+def _remove_zeroing(state: dace.SDFGState, uses: Uses, result: Tensor) -> bool:
+    """Removes the map that fills the result with zeros in the state before, if nothing else sees those."""
+    earlier = next(iter(state.parent_graph.predecessors(state)), None)
+    if not isinstance(earlier, dace.SDFGState) or next_state(earlier) is not state:
+        return False
+    before, own = (
+        [one for one in at.data_nodes() if root_of_access(at, one) == result.root] for at in (earlier, state)
+    )
+    if len(before) != 1 or len(own) != 1 or earlier.out_degree(before[0]) or earlier.in_degree(before[0]) != 1:
+        return False
+    (exit_,) = earlier.predecessors(before[0])
+    if not isinstance(exit_, nodes.MapExit) or earlier.out_degree(exit_) > 1:
+        return False
+    scope, entry = Scope(earlier, uses), earlier.entry_node(exit_)
+    try:
+        fill = read_map(scope, entry)
+        is_zero = monomial_of(fill.program, scope) == Monomial(sympy.S.Zero)
+    except MmaError:
+        return False
+    if not is_zero or fill.sums or earlier.in_degree(entry) or not fill.results[0].covers_the_same(result):
+        return False
+    uses.remove(earlier, [*fill.nodes, *before])
+    return True
 
 
 def replace_map(scope: Scope, old: list[nodes.Node], first: nodes.Node, last: nodes.Node) -> None:
@@ -130,9 +119,8 @@ def _check_indices(statement: MapStatement, tensors: tuple[Tensor, ...], result:
     holders = {index: sum(index in tensor.indices for tensor in tensors) for index in statement.extents}
     summed = holders.keys() - set(result.indices)
     is_product = summed and all(holders[index] >= (2 if index in summed else 1) for index in holders)
-    is_plain = all(tensor.own_indices for tensor in tensors) and len(result.own_indices) == len(
-        [*filter(None, result.indices)]
-    )
+    is_diagonal = any(len(result.axes(index)) > 1 for index in result.own_indices)
+    is_plain = all(tensor.own_indices for tensor in tensors) and not is_diagonal
     # A batch of dot products would give a thread block to each, however short.
     has_rows = not result.own_indices or any(holders[index] == 1 for index in result.own_indices)
     if not (is_product and is_plain and has_rows):
@@ -144,8 +132,7 @@ def _check_types(term: Monomial, result: Tensor) -> None:
     if any(map(is_integer, (*types, wide))):
         wraps_alike = all(is_integer(one) and one.bytes >= wide.bytes for one in term.roundings | {wide})
         wraps_alike = wraps_alike and all(is_integer(one) and (wide.bytes <= 4 or one.bytes == 8) for one in types)
-        factor_is_whole = term.factor.is_Integer
-        if not (wraps_alike and factor_is_whole) or wide == dace.bool_:
+        if not (wraps_alike and term.factor.is_Integer) or wide == dace.bool_:
             raise Unfusable("its products are rounded or wrap before they are added")
     if len(types) > 2 and common_type(*types) != common_type(*types, wide):
         raise Unfusable("its sums are wider than its three or more operands")

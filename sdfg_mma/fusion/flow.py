@@ -67,6 +67,8 @@ class Flow:
                 self.scope.widened |= dict.fromkeys(widening.carriers, widening.wide)
                 self._widenings.append(widening)
             work = work.mapped(lambda tensor: self.scope.past_views(self.scope.checked(tensor)))
+            if isinstance(work.y.desc, data.View) and work.y.dtype != self.scope.dtype(work.y.name):
+                raise Unfusable("its result is converted through a view")
             if work.addend and work.addend.access is work.y.access:
                 if self.scope.is_body:
                     raise Unfusable("iterations may add to its result concurrently")
@@ -145,9 +147,7 @@ class Flow:
         """By the container that owns their memory."""
         found = collections.defaultdict(list)
         for access in (node for node in self.graph if isinstance(node, nodes.AccessNode) and node in self.state.nx):
-            is_read_view = self._is_view(access) and utils.get_view_edge(self.state, access) in self.state.in_edges(
-                access
-            )
+            is_read_view = self._is_view(access) and any(self.state.in_edges_by_connector(access, "views"))
             if self.graph.pred[access] and not is_read_view:
                 found[root_of_access(self.state, access)].append(access)
         return found

@@ -1,4 +1,4 @@
-"""Folding what prepares A or B into the product: a transpose into strides, a factor into alpha, a widening into nothing."""
+"""Folding what prepares A or B into the product: transposes, factors and widening casts."""
 
 import dataclasses
 

@@ -19,19 +19,26 @@ def join_states(sdfg: dace.SDFG, uses: Uses) -> None:
     for state in list(sdfg.states()):
         if any(map(is_product, state.nodes())) and _is_plain(state):
             joined = _Joined(state)
-            while (later := _next_state(state)) is not None and _is_plain(later) and joined.take(later):
+            while (later := next_state(state)) is not None and _is_plain(later) and joined.take(later):
                 for access in later.data_nodes():
                     uses.forget(access)
                 uses.note(state, [access for access in later.data_nodes() if access in state.nx])
                 later.remove_nodes_from(later.nodes())
-                for edge in later.parent_graph.out_edges(later):
-                    state.parent_graph.add_edge(state, edge.dst, edge.data)
-                start = state.parent_graph.start_block
-                state.parent_graph.remove_node(later)
-                state.parent_graph.start_block = state.parent_graph.node_id(start)
+                replace_block(later, state)
 
 
-def _next_state(state: dace.SDFGState) -> dace.SDFGState | None:
+def replace_block(old: Any, new: dace.SDFGState) -> None:
+    """The new state leads on to whatever the old block did."""
+    region = old.parent_graph
+    start = new if region.start_block is old else region.start_block
+    for edge in region.out_edges(old):
+        region.add_edge(new, edge.dst, edge.data)
+    region.remove_node(old)
+    region.start_block = region.node_id(start)
+
+
+def next_state(state: dace.SDFGState) -> dace.SDFGState | None:
+    """The one that always follows, and follows nothing else."""
     region = state.parent_graph
     edge, *others = region.out_edges(state) or [None]
     if others or edge is None or edge.data.assignments or not edge.data.is_unconditional():

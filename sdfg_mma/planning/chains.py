@@ -150,7 +150,7 @@ def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 
 
 def _slot_for(chain: Chain, tensor: Tensor) -> Slot:
-    """Laid out as in global memory if one span is cheaper than its lines: if it fetches no more sectors than they do."""
+    """Laid out as in global memory if one span is cheaper than its lines, since it fetches the same sectors."""
     indices, element = chain.inner_indices(tensor), tensor.dtype.bytes
     shape, strides = tuple(int(tensor.extent(i)) for i in indices), tuple(tensor.stride(i) for i in indices)
     is_free = tensor.name in chain.temporaries or chain.is_shared(tensor)  # then only banks matter
