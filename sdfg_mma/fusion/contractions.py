@@ -79,7 +79,7 @@ class Recognition:
 
 def _remove_zeroing(state: dace.SDFGState, uses: Uses, result: Tensor) -> bool:
     """Removes the map that fills the result with zeros in the state before, if nothing else sees those."""
-    earlier = next(iter(state.parent_graph.predecessors(state)), None)
+    earlier: Any = next(iter(state.parent_graph.predecessors(state)), None)
     if not isinstance(earlier, dace.SDFGState) or next_state(earlier) is not state:
         return False
     before, own = (

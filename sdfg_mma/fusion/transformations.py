@@ -33,6 +33,12 @@ class _Step:
 
     reason: str | None = None  # why the last `can_be_applied` said no
 
+    @classmethod
+    def expressions(cls) -> list[Any]:
+        """Each step matches one node."""
+        members = (member for kind in cls.__mro__ for member in vars(kind).values())
+        return [utils.node_path_graph(next(one for one in members if isinstance(one, transformation.PatternNode)))]
+
     def decide(self, graph: Any) -> Change:
         raise NotImplementedError
 
@@ -77,10 +83,6 @@ class FuseEpilogue(_Step, transformation.SingleStateTransformation):
 
     product = transformation.PatternNode(nodes.LibraryNode)
 
-    @classmethod
-    def expressions(cls) -> list[Any]:
-        return [utils.node_path_graph(cls.product)]
-
     def decide(self, graph: dace.SDFGState) -> Change:
         return fusing(graph, self.product, fuse_epilogue)
 
@@ -90,10 +92,6 @@ class FusePrologue(_Step, transformation.SingleStateTransformation):
     """Folds the transposes, factors and widenings of a product's operands into it."""
 
     product = transformation.PatternNode(nodes.LibraryNode)
-
-    @classmethod
-    def expressions(cls) -> list[Any]:
-        return [utils.node_path_graph(cls.product)]
 
     def decide(self, graph: dace.SDFGState) -> Change:
         return fusing(graph, self.product, fuse_prologue)
@@ -105,10 +103,6 @@ class RecognizeContraction(_Step, transformation.SingleStateTransformation):
 
     map_entry = transformation.PatternNode(nodes.MapEntry)
 
-    @classmethod
-    def expressions(cls) -> list[Any]:
-        return [utils.node_path_graph(cls.map_entry)]
-
     def decide(self, graph: dace.SDFGState) -> Change:
         return Recognition.decide(_top_of(graph, self.map_entry), self.map_entry).apply
 
@@ -119,10 +113,6 @@ class BatchMap(_Step, transformation.SingleStateTransformation):
     """Replaces a map over products by one batched product for each."""
 
     map_entry = transformation.PatternNode(nodes.MapEntry)
-
-    @classmethod
-    def expressions(cls) -> list[Any]:
-        return [utils.node_path_graph(cls.map_entry)]
 
     def batching(self, chain: Chain) -> Batching:
         return Batching(chain, as_one_kernel=False)
@@ -157,10 +147,6 @@ class BatchLoop(_Step, transformation.MultiStateTransformation):
     """Replaces a loop over products, whose iterations are independent, by one batched product for each."""
 
     loop = transformation.PatternNode(LoopRegion)
-
-    @classmethod
-    def expressions(cls) -> list[Any]:
-        return [utils.node_path_graph(cls.loop)]
 
     def decide(self, graph: ControlFlowRegion) -> Change:
         loop, sdfg = self.loop, self.loop.sdfg
