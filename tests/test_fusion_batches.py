@@ -78,7 +78,7 @@ def too_large(S: f64[128, 128], Q: f64[E, 128, 128], F: f64[E, 128, 128], R: f64
         (last_wins, "iterations may meet in C"),
         (carried, "iterations may meet in T"),
         (CASES["in_map_wcr"], "iterations may meet in C"),
-        (scattered, "is not batched"),
+        (scattered, "iterations may meet in R"),
         (too_large, "bytes of shared memory"),
     ],
     ids=lambda value: getattr(value, "name", ""),
@@ -184,6 +184,22 @@ def test_large_elements_get_a_whole_block_and_temporaries_share_memory():
     assert "works on 1 of" in run.report[0].explanation
 
 
+def test_updates_that_subtract_scale_and_pick_on_the_gpu():
+    gpu = dace.StorageType.GPU_Global
+
+    @dace.program
+    def updates(
+        S: f64[9, 9] @ gpu, Q: f64[P, 9, 5] @ gpu, w: f64[E] @ gpu, a: f64, R: f64[E, 9, 5] @ gpu, idx: i32[E] @ gpu
+    ):
+        for e in dace.map[0:E]:
+            R[e] -= a * S @ Q[idx[e]]
+            R[e] += w[e] * S @ S @ Q[1]
+
+    run = compiled(updates)
+    check_fused(run, updates, {"E": 14, "P": 3})
+    assert our_kernels(run) == ["chain"] and run.counters.launches == 1, run.report[0].reason
+
+
 def test_tiny_products_share_a_block():
     @dace.program
     def tiny(A: dace.int8[E, 9, 5], B: dace.int8[E, 5, 3], C: i32[E, 9, 3]):
@@ -211,7 +227,7 @@ def test_nested_maps_with_offsets_steps_and_a_factor():
     def handwritten(A: f16[K + 1, M], B: f16[N, 2 * K], s: f32, C: f32[N, M + 2]):
         for i, j in dace.map[2 : M + 2, 0:N]:
             for k in dace.map[0:K]:
-                C[j, i] += -s * A[k + 1, i - 2] * B[j, 2 * k]
+                C[j, i] -= s * A[k + 1, i - 2] * B[j, 2 * k]
 
     run = compiled(handwritten, "sm_80", tiling=DIRECT)
     check_fused(run, handwritten, {"M": 19, "N": 21, "K": 17})

@@ -225,6 +225,18 @@ def test_what_stays_apart_is_right_over_many_tiles():
     check_fused(run, hazards, {})
 
 
+def test_arguments_on_the_gpu_need_no_temporary():
+    gpu = dace.StorageType.GPU_Global
+
+    @dace.program
+    def placed(A: f16[M, K] @ gpu, B: f16[N, K] @ gpu, v: f16[N] @ gpu, C: f16[M, N] @ gpu):
+        C[:] = np.maximum(A @ B.T + v, 0)
+
+    sdfg = placed.to_sdfg()
+    sdfg.apply_transformations_repeated(sdfg_mma.GpuMmaExpander, options={"arch": "sm_80", "tiling": DIRECT})
+    assert sorted(sdfg.arrays) == ["A", "B", "C", "v"]
+
+
 def test_disjoint_blocks_of_one_array_fuse():
     sdfg = fused_graph(CASES["lu_trailing"])
     assert not nodes_of(sdfg, dace.nodes.MapEntry) and list(sdfg.arrays) == ["A"]

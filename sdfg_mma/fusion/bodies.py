@@ -19,6 +19,7 @@ from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.neighbours import fuse_neighbours
 from sdfg_mma.fusion.scope import Axis, Scope, Unfusable, over_iterations
 from sdfg_mma.fusion.statements import ProductStatement
+from sdfg_mma.fusion.states import straightened
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.elementwise import position
 from sdfg_mma.product.extents import exact, provably_equal, substitute, symbols_of
@@ -45,10 +46,10 @@ class _Body:
         return _Body([link.substituted(values) for link in self.links], picks, self.temporaries)
 
 
-def chain_of_map(inside: Scope, uses_of: Callable[[dace.SDFG], Uses]) -> Chain:
+def chain_of_map(inside: Scope) -> Chain:
     first, *others = inside.children
     if isinstance(first, nodes.NestedSDFG) and not others:
-        body = _read_nested(inside, first, uses_of(first.sdfg))
+        body = _read_nested(inside, first)
     else:
         body = _Body(_links(inside, set(inside.axes)))
         body.temporaries = _confined(body, inside.uses, inside.children)
@@ -137,18 +138,19 @@ def _picked(state: dace.SDFGState, text: str) -> Tensor:
     return dataclasses.replace(tensor, indices=(None,) * len(tensor.ranges))
 
 
-def _read_nested(inside: Scope, node: nodes.NestedSDFG, uses: Uses) -> _Body:
+def _read_nested(inside: Scope, node: nodes.NestedSDFG) -> _Body:
     """In the outer graph's names."""
     state, mapping = inside.state, {name: exact(value) for name, value in node.symbol_mapping.items()}
     varying = {name for name, value in mapping.items() if symbols_of([value]).keys() & inside.axes.keys()}
-    body = _read_region(node.sdfg, uses, varying).substituted(mapping)
+    graph = straightened(node)
+    body = _read_region(graph, Uses(graph), varying).substituted(mapping)
     edges = {edge.dst_conn: edge for edge in state.in_edges(node)} | {e.src_conn: e for e in state.out_edges(node)}
     if body.picks.keys() & inside.declared.keys():
         raise Unfusable("its body hides a symbol")
 
     def outer(tensor: Tensor) -> Tensor:
         if tensor.name in body.temporaries:
-            return dataclasses.replace(tensor, name=f"{tensor.name}.", root=(node.sdfg, tensor.name))
+            return dataclasses.replace(tensor, name=f"{tensor.name}.", root=(graph, tensor.name))
         if tensor.name not in edges:
             raise Unfusable(f"its body keeps {tensor.name} between iterations")
         whole = inside.tensor_on(edges[tensor.name])
@@ -220,6 +222,8 @@ def _check_independent(chain: Chain) -> None:
     """Whatever touches a result does so in the one iteration that writes it."""
     tensors = [*chain.picks.values(), *(tensor for link in chain.links for tensor in link.tensors.values())]
     outer = [tensor for tensor in tensors if tensor.name not in chain.temporaries]
+    if any(may_overlap(*pair) for pair in itertools.product(chain.outputs, chain.picks.values())):
+        raise Unfusable("it writes an index array that it uses")
     if not chain.outputs:
         raise Unfusable("it has no result")
     for result, other in itertools.product(chain.outputs, outer):

@@ -16,6 +16,7 @@ from sdfg_mma.fusion.prologues import REORDERS
 from sdfg_mma.fusion.scope import Scope, Unfusable
 from sdfg_mma.fusion.statements import MapStatement
 from sdfg_mma.fusion.states import next_state
+from sdfg_mma.product.extents import symbols_of
 from sdfg_mma.product.fused import FusedProduct
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.scopes import root_of_access
@@ -45,6 +46,8 @@ class Recognition:
         _check_types(term, result)
         if any(may_overlap(tensor, result) for tensor in term.tensors):
             raise Unfusable(f"it reads {result.name} while it adds to that")
+        if term.tensors[2:] and symbols_of([term.factor]).keys() & scope.state.sdfg.arrays.keys():
+            raise Unfusable("three or more operands take no scalar argument as a factor")
         return cls(scope, statement, term, scope.read_again(result))
 
     def apply(self) -> nodes.Node:
@@ -79,8 +82,8 @@ class Recognition:
 
 def _remove_zeroing(state: dace.SDFGState, uses: Uses, result: Tensor) -> bool:
     """Removes the map that fills the result with zeros in the state before, if nothing else sees those."""
-    earlier: Any = next(iter(state.parent_graph.predecessors(state)), None)
-    if not isinstance(earlier, dace.SDFGState) or next_state(earlier) is not state:
+    states = [one for one in state.parent_graph.predecessors(state) if isinstance(one, dace.SDFGState)]
+    if not states or next_state(earlier := states[0]) is not state:
         return False
     before, own = (
         [one for one in at.data_nodes() if root_of_access(at, one) == result.root] for at in (earlier, state)

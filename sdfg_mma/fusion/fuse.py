@@ -45,11 +45,11 @@ def host_graphs(sdfg: dace.SDFG) -> Iterator[dace.SDFG]:
 class _Fusion:
     def __init__(self, batching: Callable[[Chain], Batching]) -> None:
         self.notes: Notes = collections.defaultdict(list)
-        self._batching, self._uses = batching, functools.cache(Uses)
+        self._batching = batching
         self._free_symbols = functools.cache(lambda block: block.free_symbols)
 
     def run(self, sdfg: dace.SDFG) -> None:
-        uses = self._uses(sdfg)
+        uses = Uses(sdfg)
         for state in sdfg.states():
             self._replace_maps(state, uses)
         loops = [region for region in sdfg.all_control_flow_regions() if isinstance(region, LoopRegion)]
@@ -71,7 +71,7 @@ class _Fusion:
             try:
                 if products:
                     inside = scope.inside(entry)
-                    change = functools.partial(self._batching(chain_of_map(inside, self._uses)).replace_map, inside)
+                    change = functools.partial(self._batching(chain_of_map(inside)).replace_map, inside)
                 else:
                     change = functools.partial(Recognition.decide(scope, entry).apply)
             except MmaError as refusal:

@@ -43,11 +43,15 @@ class _MapReader:
             else:
                 raise Unfusable("its body holds more than tasklets")
         for edge in (edge for edge in state.in_edges(body.exits[-1]) if edge.data.data):
-            tensor = self._tensor(edge, reads=False)
-            if edge.data.wcr and (edge.data.dynamic or detect_reduction_type(edge.data.wcr) != dace.ReductionType.Sum):
+            tensor, kind = self._tensor(edge, reads=False), edge.data.wcr and detect_reduction_type(edge.data.wcr, True)
+            if kind and (edge.data.dynamic or kind not in (dace.ReductionType.Sum, dace.ReductionType.Sub)):
                 raise Unfusable(f"it combines values by `{edge.data.wcr}`")
-            sums |= {len(stores)} if edge.data.wcr else set()
-            stores.append((self._as_type(self.values[edge], tensor.dtype), tensor))
+            value = self._as_type(self.values[edge], tensor.dtype)
+            if kind == dace.ReductionType.Sub:
+                self.steps.append(Step("negate", "_to = -_from", {"_from": value}, {"_to": self._new(tensor.dtype)}))
+                value = len(self.types) - 1
+            sums |= {len(stores)} if kind else set()
+            stores.append((value, tensor))
         if not stores:
             raise Unfusable("it writes nothing")
         program = Elementwise(tuple(self.types), tuple(self.loads), tuple(self.steps), tuple(stores))

@@ -1,13 +1,15 @@
 """Folding what prepares A or B into the product: transposes, factors and widening casts."""
 
 import dataclasses
+import functools
 
-from sdfg_mma.arch.types import is_integer
+from sdfg_mma.arch.types import holds, is_integer
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.monomials import monomial_of
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
 from sdfg_mma.planning.arithmetic import Arithmetic
+from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Step
 from sdfg_mma.product.extents import symbols_of
 from sdfg_mma.product.overlap import clash_in
 from sdfg_mma.product.tensor import Contraction, Tensor
@@ -40,23 +42,43 @@ def fuse_prologue(flow: Flow, product: ProductStatement, *, only_moves: bool = F
 def _folded(flow: Flow, product: ProductStatement, role: str, producer: MapStatement) -> Contraction:
     work, (result,), term = product.work, producer.results, monomial_of(producer.program, flow.scope)
     operand = work.tensors[role]
-    if len(term.tensors) != 1:
+    scalars = [tensor for tensor in term.tensors if not tensor.own_indices]
+    if len(term.tensors) - len(scalars) != 1:
         raise Unfusable("it is no transpose, scaling or widening of one operand")
-    (source,) = term.tensors
-    if source.is_by_value or set(source.own_indices) != producer.extents.keys():
+    (source,) = (tensor for tensor in term.tensors if tensor.own_indices)
+    if set(source.own_indices) != producer.extents.keys():
         raise Unfusable("it broadcasts")
     if not result.covers_the_same(Tensor.of(result.name, result.desc, ())):
         raise Unfusable(f"it fills only a part of {result.name}")
-    if term.factor != 1 and (is_integer(source.dtype) or symbols_of([term.factor]).keys() & flow.varying):
+    is_scaled = term.factor != 1 or scalars
+    if is_scaled and (is_integer(source.dtype) or symbols_of([term.factor]).keys() & flow.varying):
         raise Unfusable("it scales integers, which may wrap, or its factor changes between iterations")
-    flow.check_unchanged(source, until=product)
+    for tensor in term.tensors:
+        flow.check_unchanged(tensor, until=product)
 
     moved = operand.within(source, [None if index is None else result.indices.index(index) for index in source.indices])
     folded = dataclasses.replace(work.with_tensors(work.tensors | {role: moved}), alpha=work.alpha * term.factor)
     folded = dataclasses.replace(folded, accumulator_type=Arithmetic.of(work).sums)
-    if work.epilogue and clash_in(folded):
+    folded = functools.reduce(_scaled_by, scalars, folded)
+    if folded.epilogue and clash_in(folded):
         raise Unfusable(f"the product would overwrite {source.name} while it still needs that")
-    name = (
-        "alpha" if term.factor != 1 else f"{producer.label if not producer.program.steps else 'cast'} of {role.upper()}"
-    )
-    return folded.noting(name, REORDERS)
+    name = f"{'cast' if producer.program.steps else producer.label} of {role.upper()}"
+    return folded.noting("alpha" if is_scaled else name, REORDERS)
+
+
+def _scaled_by(work: Contraction, scalar: Tensor) -> Contraction:
+    """A factor that lies in memory becomes the epilogue's first step, if that sees the sums unrounded."""
+    dtype, epilogue = work.result_type, work.epilogue or Elementwise.storing(work.y)
+    if work.addend or dtype != Arithmetic.of(work).sums or is_integer(scalar.dtype) or not holds(dtype, scalar.dtype):
+        raise Unfusable(f"its factor {scalar.name} is no argument of the program, and the product is rounded")
+    factor, scaled = len(epilogue.types), len(epilogue.types) + 1
+
+    def number(value: int) -> int:
+        return scaled if value == PRODUCT else value
+
+    code = f"_to = _sums * dace.{dtype.to_string()}(_factor)"
+    first = Step("scale", code, {"_sums": PRODUCT, "_factor": factor}, {"_to": scaled})
+    steps = first, *(step.renumbered(number) for step in epilogue.steps)
+    stores = tuple((number(value), result) for value, result in epilogue.stores)
+    loads = *epilogue.loads, (factor, scalar)
+    return work.with_epilogue(Elementwise((*epilogue.types, scalar.dtype, dtype), loads, steps, stores))

@@ -130,7 +130,10 @@ class Scope:
 
     def read_again(self, result: Tensor) -> Tensor:
         """What a result held before, which the graph reads without an edge."""
-        if isinstance(result.desc, data.View) or self.state.in_degree(result.access) > 1:
+        writers = self.state.in_edges(result.access)
+        # The statements of a body take turns once it is batched.
+        take_turns = self.is_body and (result.access in self.children or all(e.src in self.exits for e in writers))
+        if isinstance(result.desc, data.View) or (len(writers) > 1 and not take_turns):
             raise Unfusable(f"it adds to {result.name}, which is a view or has other writers")
         access = nodes.AccessNode(result.name, result.access.debuginfo)
         access.setzero = result.access.setzero

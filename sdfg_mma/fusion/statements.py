@@ -6,6 +6,7 @@ import string
 from dataclasses import dataclass, field
 from typing import Any
 
+import dace
 import sympy
 from dace import data, nodes
 from dace.libraries.linalg import TensorTranspose, Transpose
@@ -63,8 +64,10 @@ def read_copy(scope: Scope, edge: Any) -> MapStatement:
     source, target = (
         scope.tensor(end, region) for end, region in zip((path[0].src, path[-1].dst), regions, strict=True)
     )
+    # A temporary without a storage of its own may vanish.
+    is_open = source.desc.transient and source.desc.storage == dace.StorageType.Default
     is_scalar = isinstance(target.desc, data.Scalar) and target.desc.transient and scope.is_body
-    if edge.data.wcr or not (source.desc.storage == target.desc.storage or is_scalar):
+    if edge.data.wcr or not (source.desc.storage == target.desc.storage or is_open or is_scalar):
         raise Unfusable("it adds, or moves data between memories")
     return _moving(scope, Statement(label="copy", nodes=[], copies=[edge]), source, target, _long_axes(source))
 

@@ -4,9 +4,11 @@ DaCe's own state fusion gives up where a later state overwrites what an earlier 
 """
 
 import collections
+import copy
 from typing import Any
 
 import dace
+import networkx as nx
 from dace import data, nodes
 
 from sdfg_mma.product.reading import is_product
@@ -18,13 +20,56 @@ def join_states(sdfg: dace.SDFG, uses: Uses) -> None:
     """Each state with a product takes in those that follow it, as long as they read what it has written."""
     for state in list(sdfg.states()):
         if any(map(is_product, state.nodes())) and _is_plain(state):
-            joined = _Joined(state)
-            while (later := next_state(state)) is not None and _is_plain(later) and joined.take(later):
-                for access in later.data_nodes():
-                    uses.forget(access)
-                uses.note(state, [access for access in later.data_nodes() if access in state.nx])
-                later.remove_nodes_from(later.nodes())
-                replace_block(later, state)
+            _join(state, uses, only_readers=True)
+
+
+def straightened(node: nodes.NestedSDFG) -> dace.SDFG:
+    """A copy of a map's body in which all symbols are set first, and the rest is one state if it can be.
+
+    DaCe cuts a body wherever it reads an index from an array, though no tasklet depends on when that happens.
+    """
+    sdfg = copy.deepcopy(node.sdfg)
+    sdfg.parent, sdfg.parent_sdfg, sdfg.parent_nsdfg_node = node.sdfg.parent, node.sdfg.parent_sdfg, node
+    assigned = [name for edge in sdfg.edges() for name in edge.data.assignments]
+    is_line = all(isinstance(block, dace.SDFGState) and sdfg.out_degree(block) <= 1 for block in sdfg.nodes())
+    if not is_line or not nx.is_directed_acyclic_graph(sdfg.nx) or node.symbol_mapping.keys() & assigned:
+        return sdfg
+    uses, states, assignments = Uses(sdfg), list(nx.topological_sort(sdfg.nx)), []
+    for state in states:
+        for edge in sdfg.out_edges(state):
+            assignments.append({name: _past_copy(state, text, uses) for name, text in edge.data.assignments.items()})
+            edge.data.assignments = {}
+    for own in filter(None, reversed(assignments)):
+        sdfg.add_state_before(sdfg.start_block, "assign", is_start_block=True, assignments=own)
+    if _is_plain(states[0]):
+        _join(states[0], uses, only_readers=False)
+    return sdfg
+
+
+def _past_copy(state: dace.SDFGState, text: str, uses: Uses) -> str:
+    """An index on the GPU is first copied into a scalar. Removes that copy, and returns what it reads."""
+    if len(uses.accesses[text]) != 1:
+        return text
+    (access,) = uses.accesses[text]
+    if access not in state.nx or not state.in_degree(access) == state.degree(access) == 1:
+        return text
+    (edge,) = state.in_edges(access)
+    if not isinstance(edge.src, nodes.AccessNode) or state.in_degree(edge.src) or edge.data.data != edge.src.data:
+        return text
+    if not access.desc(state.sdfg).transient or access.desc(state.sdfg).dtype != edge.src.desc(state.sdfg).dtype:
+        return text
+    state.remove_nodes_from([access, *([edge.src] if state.degree(edge.src) == 1 else [])])
+    return f"{edge.src.data}[{edge.data.subset}]"
+
+
+def _join(state: dace.SDFGState, uses: Uses, *, only_readers: bool) -> None:
+    joined = _Joined(state)
+    while (later := next_state(state)) is not None and _is_plain(later) and joined.take(later, only_readers):
+        for access in later.data_nodes():
+            uses.forget(access)
+        uses.note(state, [access for access in later.data_nodes() if access in state.nx])
+        later.remove_nodes_from(later.nodes())
+        replace_block(later, state)
 
 
 def replace_block(old: Any, new: dace.SDFGState) -> None:
@@ -37,8 +82,8 @@ def replace_block(old: Any, new: dace.SDFGState) -> None:
     region.start_block = region.node_id(start)
 
 
-def next_state(state: dace.SDFGState) -> dace.SDFGState | None:
-    """The one that always follows, and follows nothing else."""
+def next_state(state: dace.SDFGState) -> Any:
+    """The state that always follows, and follows nothing else; None if there is none."""
     region = state.parent_graph
     edge, *others = region.out_edges(state) or [None]
     if others or edge is None or edge.data.assignments or not edge.data.is_unconditional():
@@ -78,8 +123,8 @@ class _Joined:
         self._readers: dict[Any, list[nodes.Node]] = collections.defaultdict(list)  # where the reads since then end
         self._note(state, _accesses(state))
 
-    def take(self, later: dace.SDFGState) -> bool:
-        """Copies a state's nodes and edges in, unless it reads nothing of ours or cannot be ordered."""
+    def take(self, later: dace.SDFGState, only_readers: bool) -> bool:
+        """Copies a state's nodes and edges in, unless they cannot be ordered."""
         accesses, same, order = _accesses(later), {}, list[tuple[nodes.Node, nodes.Node]]()
         for access, root in accesses.items():
             written = self._written.get(root, [])
@@ -93,7 +138,7 @@ class _Joined:
                 if earlier and isinstance(writer, nodes.AccessNode | nodes.LibraryNode):
                     return False  # a copy has no node to wait with, and library nodes count their edges
                 order += [(one, later.entry_node(writer) or writer) for one in earlier]
-        if not same:
+        if only_readers and not same:
             return False
         self.state.add_nodes_from([node for node in later.nodes() if node not in same])
         for edge in later.edges():

@@ -120,7 +120,7 @@ class BatchMap(_Step, transformation.SingleStateTransformation):
     def decide(self, graph: dace.SDFGState) -> Change:
         scope = _top_of(graph, self.map_entry)
         inside = scope.inside(self.map_entry)
-        return functools.partial(self.batching(chain_of_map(inside, Uses)).replace_map, inside)
+        return functools.partial(self.batching(chain_of_map(inside)).replace_map, inside)
 
 
 @properties.make_properties
