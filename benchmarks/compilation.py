@@ -1,6 +1,7 @@
 """How long expanding and compiling take, at symbolic, small and huge sizes. Each compile has a process of its own."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -35,8 +36,9 @@ def main() -> None:
         for size in ("symbolic", "256", "1048576"):
             with tempfile.TemporaryDirectory() as cache:
                 command, environment = [sys.executable, __file__, arch, size], os.environ | {"SDFG_MMA_CACHE": cache}
-                cold, cached = (subprocess.check_output(command, env=environment).split() for _ in range(2))
-            seconds = [*map(float, cold), float(cached[1])]
+                runs = [[*map(float, subprocess.check_output(command, env=environment).split())] for _ in range(4)]
+            expansions, (cold, *cached) = zip(*runs, strict=True)
+            seconds = [statistics.median(expansions), cold, statistics.median(cached)]
             over = any(taken >= budget for taken, budget in zip(seconds, BUDGET_SECONDS.values(), strict=True))
             print(arch, f"{size:>9}", *(f"{taken:13.2f} s" for taken in seconds), "OVER BUDGET" * over, flush=True)
 
