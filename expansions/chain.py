@@ -101,7 +101,9 @@ class _ChainBuilder(KernelBuilder):
                     self.let("column", columns * CMod(tile, across) if across > 1 else 0),
                 )
                 sums, steps = self.zeroed("accumulators"), int(self.plan.k_blocks)
-                with self.loop(K_BLOCK, steps, unroll=steps if steps <= _MOST_UNROLLED else None) as k_block:
+                # A step of split values is long enough alone, and ptxas spills if it may interleave several.
+                unroll = 1 if self.tiling.promotes else steps if steps <= _MOST_UNROLLED else None
+                with self.loop(K_BLOCK, steps, unroll=unroll) as k_block:
                     self._multiply_step(link, sums, corner, k_block)
                 redo_doubtful(self, sums, corner)
                 store_directly(self, sums, corner)
