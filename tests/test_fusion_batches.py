@@ -6,6 +6,7 @@ import pytest
 from counting import executed, our_kernels
 from fused_programs import FUSED, E, K, M, N, P, check_fused, f16, f32, f64, i32
 from graphs import nodes_of, snapshot
+from oracle import arguments_for, check_call, plain_function
 from users_programs import CASES
 
 import sdfg_mma
@@ -112,6 +113,20 @@ def test_a_result_that_a_later_product_of_the_body_reads_and_a_copy_beside_them(
     check_fused(run := compiled(on_host, "sm_80"), staged, {"P": 3, "M": 9})
     assert our_kernels(run) == ["direct"] * 2
     assert "more than products" in sdfg_mma.optimize(with_a_copy.to_sdfg(), "sm_80")[0].reason
+
+
+def test_a_scalar_argument_may_bound_a_map_or_a_loop():
+    @dace.program
+    def bounded(A: f16[4, 64, 64], C: f16[4, 64, 64], Q: f16[4, 8, 8], R: f16[4, 8, 8], n: i32):
+        for p in range(n):
+            C[p] = A[p] @ A[0]
+        for e in dace.map[0:n]:
+            R[e] += Q[e] @ Q[e] + n
+
+    run = compiled(bounded, "sm_80")
+    given = arguments_for(bounded, {}) | {"n": 3}
+    check_call(run, plain_function(bounded, {}), given)
+    assert our_kernels(run) == ["pipelined", "chain"] and run.counters.launches == 2
 
 
 def test_a_loop_whose_arguments_overlap_is_refused():

@@ -13,9 +13,9 @@ from dace import data, nodes, subsets
 from dace.sdfg import utils
 
 from sdfg_mma.errors import MmaError
-from sdfg_mma.product.extents import exact, provably_equal, range_length, substitute, symbols_of
+from sdfg_mma.product.extents import provably_equal, range_length, substitute, symbols_of
 from sdfg_mma.product.flattening import HOST_STORAGES
-from sdfg_mma.product.reading import declared_types, tensor_at
+from sdfg_mma.product.reading import declared_types, may_be_factor, tensor_at
 from sdfg_mma.product.scopes import access_of
 from sdfg_mma.product.tensor import Tensor
 from sdfg_mma.product.uses import Uses
@@ -87,15 +87,25 @@ class Scope:
         return body
 
     def _enter(self, entry: nodes.MapEntry) -> None:
-        if any(not name.startswith("IN_") for name in entry.in_connectors) or entry.free_symbols & self.axes.keys():
+        if entry.free_symbols & self.axes.keys():
             raise Unfusable("its range is not fixed")
+        given = {edge.dst_conn: self._argument(edge) for edge in utils.dynamic_map_inputs(self.state, entry)}
+        self.axes |= {name: Axis(value, value, sympy.S.One, value.dtype) for name, value in given.items()}
         known = {name: self.declared[name] for name in entry.free_symbols if name in self.declared}
         types = entry.new_symbols(self.state.sdfg, self.state, known)
         for name, bounds in zip(entry.map.params, entry.map.range.ndrange(), strict=True):
-            self.axes[name] = Axis(exact(bounds[0]), exact(bounds[1]), exact(bounds[2]), types[name])
+            start, last, step = (substitute(bound, given) for bound in bounds)
+            self.axes[name] = Axis(start, last, step, types[name])
             self.declared[name] = types[name]
         self.entries.append(entry)
         self.exits.append(self.exit_of(entry))
+
+    def _argument(self, edge: Any) -> dace.symbol:
+        """A range may name a scalar argument, as it would a symbol."""
+        name = edge.data.data
+        if not may_be_factor(self.state.sdfg, name) or self.uses.is_written(name):
+            raise Unfusable("its range is not fixed")
+        return dace.symbol(name, self.dtype(name))
 
     def exit_of(self, entry: nodes.EntryNode) -> nodes.ExitNode:
         return next(node for node in self._children[entry] if isinstance(node, nodes.ExitNode))
