@@ -7,8 +7,8 @@ from typing import Any
 
 import dace
 
-from sdfg_mma.arch.instructions import WARP, WGMMA, MmaInstruction, instruction_named, mma_sync, scalar
-from sdfg_mma.arch.types import BYTES, FLOAT8, HALVES, as_dtype, common_type
+from sdfg_mma.arch.instructions import WARP, WGMMA, MmaInstruction, instruction_named, mma_sync, on_complex, scalar
+from sdfg_mma.arch.types import BYTES, FLOAT8, HALVES, NIBBLES, as_dtype, common_type, component_type, is_complex
 from sdfg_mma.errors import MmaError
 
 
@@ -51,10 +51,11 @@ class GpuArch:
     def instruction(self, input_type: Any, shape: tuple[int, int, int] | None = None) -> MmaInstruction:
         """The instruction of shape (m, n, k) for this type; by default the fastest that a single warp issues.
 
-        For float32 that is TF32. A type that no tensor core takes gets the scalar record.
+        For float32 and complex64 that is TF32. A type that no tensor core takes gets the scalar record.
         """
         dtype = as_dtype(input_type)
-        known = [one for one in self.instructions if one.input_type == dtype == one.b_type]
+        known = [one for one in self.instructions if one.input_type == component_type(dtype) == one.b_type]
+        known = list(map(on_complex, known)) if is_complex(dtype) else known
         known.append(scalar(common_type(dtype)))
         for candidate in known:
             if candidate.threads == self.warp_size if shape is None else candidate.shape == tuple(shape):
@@ -84,13 +85,13 @@ def _arch(capability: int, instructions: Any, shared_kib: int, sm_count: int, ca
 
 
 # ptxas accepts more than this, but emulates it.
-_TURING = mma_sync(16, 8, dace.float16) + mma_sync(8, 16, *BYTES)
+_TURING = mma_sync(16, 8, dace.float16) + mma_sync(8, 16, *BYTES) + mma_sync(8, 32, *NIBBLES)
 _AMPERE = mma_sync(16, 16, *HALVES) + mma_sync(16, 8, *HALVES, dace.float32) + mma_sync(16, 32, *BYTES)
 _AMPERE += mma_sync(8, 4, dace.float64)
-_ADA = _AMPERE + mma_sync(16, 32, *FLOAT8)
+_INT4, _FP8 = mma_sync(16, 64, *NIBBLES), mma_sync(16, 32, *FLOAT8)
 _HOPPER = WGMMA + mma_sync(16, 4, dace.float64) + mma_sync(16, 8, dace.float64) + _AMPERE
 
-SM_80 = _arch(80, _AMPERE, 163, 108, "A100 A30 A800 Ampere", half_rate=1024)
+SM_80 = _arch(80, _AMPERE + _INT4, 163, 108, "A100 A30 A800 Ampere", half_rate=1024)
 SM_90 = _arch(
     90,
     _HOPPER,
@@ -105,11 +106,11 @@ SM_90 = _arch(
 KNOWN_ARCHS = (
     _arch(75, _TURING, 64, 40, "T4 2080 Turing", async_copies=False),
     SM_80,
-    _arch(86, _AMPERE, 99, 84, "A40 A10 A6000 3090 3080"),
-    _arch(89, _ADA, 99, 142, "L40S L40 L4 4090 4080 Ada"),
+    _arch(86, _AMPERE + _INT4, 99, 84, "A40 A10 A6000 3090 3080"),
+    _arch(89, _AMPERE + _INT4 + _FP8, 99, 142, "L40S L40 L4 4090 4080 Ada"),
     SM_90,
     _arch(100, _AMPERE, 227, 148, "B200 B100 GB200", half_rate=1024),
-    _arch(120, _ADA, 99, 170, "5090 5080"),
+    _arch(120, _AMPERE + _FP8, 99, 170, "5090 5080"),
 )
 ArchLike = GpuArch | str | int | float | None
 

@@ -3,12 +3,23 @@
 import functools
 import itertools
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import dace
 
 from sdfg_mma.arch.fragment_layout import COLUMNS, LANE, REGISTER_BYTES, ROWS, VALUE, FragmentLayout
-from sdfg_mma.arch.types import BYTES, FLOAT8, HALVES, PTX_NAMES, as_dtype, common_type, is_complex, is_integer
+from sdfg_mma.arch.types import (
+    BYTES,
+    FLOAT8,
+    HALVES,
+    NIBBLES,
+    PTX_NAMES,
+    as_dtype,
+    common_type,
+    component_type,
+    is_complex,
+    is_integer,
+)
 from sdfg_mma.errors import MmaError
 
 ROLES = ("A", "B", "Y")
@@ -38,6 +49,7 @@ class MmaInstruction:
     tensor_cores: bool = field(default=True, repr=False)
     input_bits: int | None = field(default=None, repr=False)  # significant ones, if it drops the rest
     short_sums: bool = field(default=False, repr=False)  # whether it keeps fewer bits than its accumulator has
+    base: "MmaInstruction | None" = field(default=None, repr=False)  # the GPU's own record, if this is derived from one
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", self.name or self.ptx)
@@ -65,9 +77,19 @@ class MmaInstruction:
         return self.a is None
 
     @property
+    def issued(self) -> "MmaInstruction":
+        """The record of what the GPU really runs."""
+        return self.base or self
+
+    @property
+    def components(self) -> int:
+        """2 if the real and the imaginary parts of its operands come as planes of their own, else 1."""
+        return 1 + (is_complex(self.accumulator_type) and not is_complex(self.input_type))
+
+    @property
     def needs_k_major(self) -> bool:
         """Whether its operands' tiles must be contiguous along K; only 16-bit ones transpose on the way."""
-        return self.input_type.bytes == 1 or (self.reads_shared_memory and self.input_type.bytes != 2)
+        return self.input_type.bytes <= 1 or (self.reads_shared_memory and self.input_type.bytes != 2)
 
     @property
     def accumulator_blocks(self) -> int:
@@ -124,8 +146,8 @@ def _tensor_core(
 
 
 def _type_pairs(types: tuple[dace.typeclass, ...]) -> list[tuple[dace.typeclass, ...]]:
-    """Signed and unsigned bytes mix freely."""
-    return list(itertools.product(types, types) if types == BYTES else zip(types, types, strict=True))
+    """Signed and unsigned integers mix freely."""
+    return list(itertools.product(types, types) if types in (BYTES, NIBBLES) else zip(types, types, strict=True))
 
 
 def mma_sync(m: int, k: int, *types: dace.typeclass) -> tuple[MmaInstruction, ...]:
@@ -144,12 +166,32 @@ def wgmma(*types: dace.typeclass) -> tuple[MmaInstruction, ...]:
 
 WGMMA = wgmma(*HALVES) + wgmma(*BYTES) + wgmma(*FLOAT8) + wgmma(dace.float32)
 
+# ---- derived records
+
+
+@functools.cache
+def on_complex(real: MmaInstruction) -> MmaInstruction:
+    """A complex multiply-add is four real ones. Only float64's fragments can hold whole complex values."""
+    sums = common_type(real.accumulator_type, dace.complex64)
+    inputs = sums if real.input_type == dace.float64 else real.input_type
+    return replace(
+        real, name=f"complex.{real.name}", accumulator_type=sums, input_type=inputs, b_type=inputs, base=real
+    )
+
+
+@functools.cache
+def on_bytes(nibbles: MmaInstruction) -> MmaInstruction:
+    """A 4-bit instruction, with each two neighbours along K taken as one element."""
+    shape, types = (nibbles.m, nibbles.n, nibbles.k // 2), {"input_type": dace.uint8, "b_type": dace.uint8}
+    a, b = _operands(shape[0], shape[2], 1)
+    return replace(nibbles, name=f"bytes.{nibbles.name}", shape=shape, a=a, b=b, base=nibbles, **types)
+
+
 # ---- plain multiply-adds
 
 
 def _plain(name: str, dtype: dace.typeclass, a: FragmentLayout, b: FragmentLayout, y: FragmentLayout) -> MmaInstruction:
-    part = {dace.complex64: dace.float32, dace.complex128: dace.float64}[dtype] if is_complex(dtype) else dtype
-    ptx = f"mad.lo.s{8 * dtype.bytes}" if is_integer(dtype) else f"fma.rn.{PTX_NAMES[part]}"
+    ptx = f"mad.lo.s{8 * dtype.bytes}" if is_integer(dtype) else f"fma.rn.{PTX_NAMES[component_type(dtype)]}"
     shape = (*y.shape, a.shape[COLUMNS])
     return MmaInstruction(ptx, shape, dtype, dtype, y.threads, a, b, y, name=name, tensor_cores=False)
 
@@ -186,6 +228,8 @@ def instruction_named(name: str) -> MmaInstruction:
     """The record behind the name that graphs hold."""
     if name in _BY_NAME:
         return _BY_NAME[name]
+    if found := re.fullmatch(r"(complex|bytes)\.(.+)", name):
+        return (on_complex if found[1] == "complex" else on_bytes)(instruction_named(found[2]))
     if found := re.fullmatch(r"scalar\.m(16|64)n8k1\.(\w+)", name):
         return scalar(as_dtype(found[2]), 2 * int(found[1]))
     if found := re.fullmatch(r"streaming\.([AB])\.(k|across)\.(\d+)x(\d+)\.(\w+)", name):

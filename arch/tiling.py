@@ -1,6 +1,5 @@
 """How a product is cut into block tiles, wave tiles and instructions, and whether a GPU can run that."""
 
-import itertools
 import json
 import math
 import numbers
@@ -11,9 +10,11 @@ from sdfg_mma.arch.fragment_layout import REGISTER_BYTES
 from sdfg_mma.arch.gpus import ArchLike, GpuArch, get_arch
 from sdfg_mma.arch.instructions import MmaInstruction, instruction_named
 from sdfg_mma.arch.swizzle import TILE_ALIGNMENT, VECTOR_BYTES, WIDEST_SWIZZLE
+from sdfg_mma.arch.terms import Term, terms_of
 from sdfg_mma.errors import MmaError
 
-DIRECT, VECTOR, PIPELINED, WARP_SPECIALIZED = MAIN_LOOPS = ("direct", "vector", "pipelined", "warp_specialized")
+MAIN_LOOPS = ("direct", "vector", "symmetric", "pipelined", "warp_specialized")
+DIRECT, VECTOR, SYMMETRIC, PIPELINED, WARP_SPECIALIZED = MAIN_LOOPS
 
 PRODUCER_REGISTERS = 40
 STAGING_BYTES_PER_THREAD = 64  # one epilogue buffer
@@ -45,11 +46,11 @@ class MmaTiling:
     k_depth: elements of K in one K block.
     stages: K blocks that shared memory holds at once.
     cluster: thread blocks that share their loads, in m and n; a number counts along m.
-    main_loop: "direct", "vector", "pipelined" or "warp_specialized".
+    main_loop: "direct", "vector", "symmetric", "pipelined" or "warp_specialized".
     k_warps: waves that share a K block, in the vector loop.
     k_parts: the most parts that K is cut into. Each has thread blocks of its own, and a second kernel adds them up.
     ping_pong: whether two warpgroups take whole tiles in turns, one storing while the other multiplies.
-    planes: the bfloat16 terms that A and B are split into. Expansions set this from the operands' types.
+    planes: the real terms that A and B are split into. Expansions set this from the operands' types.
     """
 
     instruction: MmaInstruction
@@ -77,7 +78,7 @@ class MmaTiling:
         k_warps: int = 1,
         k_parts: int = 1,
         ping_pong: bool = False,
-        planes: tuple[int, int] = (1, 1),
+        planes: tuple[int, int] | None = None,
     ) -> None:
         if not isinstance(instruction, MmaInstruction):
             raise MmaError(f"instruction is {instruction!r}: pass one like get_arch('sm_80').instruction('float16').")
@@ -106,7 +107,7 @@ class MmaTiling:
             "k_warps": k_warps,
             "k_parts": positive_integer("k_parts", k_parts),
             "ping_pong": ping_pong,
-            "planes": positive_integers("planes", planes, 2),
+            "planes": positive_integers("planes", (instruction.components,) * 2 if planes is None else planes, 2),
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
@@ -133,18 +134,17 @@ class MmaTiling:
 
     @property
     def splits(self) -> bool:
-        return self.planes != (1, 1)
+        """Whether real values are split into bfloat16 terms."""
+        return max(self.planes) > self.instruction.components
 
     @property
     def promotes(self) -> bool:
         """Whether short runs of products are summed on their own first, since tensor cores truncate as they add."""
-        return self.splits or self.instruction.short_sums
+        return self.planes != (1, 1) or self.instruction.short_sums
 
     @property
-    def terms(self) -> list[tuple[int, int]]:
-        """The pairs of planes that are multiplied, smallest first. Smaller ones are below float32's rounding."""
-        pairs = itertools.product(range(self.planes[0]), range(self.planes[1]))
-        return sorted((pair for pair in pairs if sum(pair) <= 2), key=sum, reverse=True)
+    def terms(self) -> list[Term]:
+        return terms_of(self.planes, self.instruction.components)
 
     @property
     def wave_shape(self) -> tuple[int, int]:
@@ -182,8 +182,13 @@ class MmaTiling:
         return self.k_depth // (self.instruction.k * self.k_warps)
 
     @property
+    def line_bytes(self) -> int:
+        """Of one row of A in a K block."""
+        return int(self.k_depth * self.instruction.input_type.bytes)
+
+    @property
     def stage_bytes(self) -> int:
-        return self._with_planes(self.block_shape) * self.k_depth * self.instruction.input_type.bytes
+        return self._with_planes(self.block_shape) * self.line_bytes
 
     @property
     def staging_bytes(self) -> int:
@@ -196,7 +201,7 @@ class MmaTiling:
         if not self.is_tuned:
             partial_sums = self.k_warps * math.prod(self.block_shape) * self.instruction.accumulator_type.bytes
             return partial_sums if self.k_warps > 1 else 0
-        tile_bytes = self.stages * self.k_depth * self.instruction.input_type.bytes
+        tile_bytes = self.stages * self.line_bytes
         rings = sum(
             _round_up(side * planes * tile_bytes, TILE_ALIGNMENT)
             for side, planes in zip(self.block_shape, self.planes, strict=True)
@@ -208,8 +213,8 @@ class MmaTiling:
     def registers(self) -> int:
         """An estimate of the registers that a computing thread needs."""
         instruction, (down, across) = self.instruction, self.wave_tile
-        sums = down * across * instruction.accumulator_blocks * instruction.y.values * (1 + self.promotes)
-        held = sums * instruction.accumulator_type.bytes
+        sums = down * across * instruction.accumulator_blocks * instruction.y.values
+        held = sums * (instruction.accumulator_type.bytes + self.promotes * instruction.issued.accumulator_type.bytes)
         if instruction.a and instruction.b:
             # Pipelined fragments are double-buffered, and direct loads fill a register per element.
             values = self._with_planes((down * instruction.a.values, across * instruction.b.values))
@@ -242,19 +247,19 @@ class MmaTiling:
 
     def _shape_problem(self, arch: GpuArch) -> str | None:
         instruction, loop = self.instruction, self.main_loop
-        if instruction.tensor_cores and instruction not in arch.instructions:
+        if instruction.tensor_cores and instruction.issued not in arch.instructions:
             return f"it has no instruction {instruction}; take one from its `instructions`"
         if instruction.reads_shared_memory != (loop == WARP_SPECIALIZED):
             return f"the {loop} loop cannot issue {instruction}; wgmma and the warp_specialized loop go together"
-        if (instruction.y.copies > 1) != (loop == VECTOR):
+        if (instruction.y.copies > 1) != (loop in (VECTOR, SYMMETRIC)):
             return f"the {loop} loop cannot issue {instruction}; streaming records and the vector loop go together"
         if self.k_warps > 1 and loop != VECTOR:
             return f"k_warps is {self.k_warps}, but only the vector loop shares a K block among its waves"
-        if self.k_parts > 1 and loop == DIRECT:
-            return f"k_parts is {self.k_parts}, but the direct loop runs over the whole of K"
+        if self.k_parts > 1 and loop in (DIRECT, SYMMETRIC):
+            return f"k_parts is {self.k_parts}, but the {loop} loop takes none"
         if self.ping_pong and (loop != WARP_SPECIALIZED or self.warps != (1, 1)):
             return "ping_pong takes the warp_specialized loop and warps=(1, 1), since a warpgroup has a tile to itself"
-        line_bytes = self.k_depth * instruction.input_type.bytes
+        line_bytes = self.line_bytes
         if self.is_tuned and line_bytes % VECTOR_BYTES:
             return f"k_depth {self.k_depth} is {line_bytes} bytes, no multiple of the {VECTOR_BYTES}-byte vector width"
         depth_unit = instruction.k * self.k_warps * (2 if loop == PIPELINED else 1)

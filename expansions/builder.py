@@ -18,6 +18,7 @@ from sdfg_mma.nodes import AlignmentTest, Block, Evaluate
 from sdfg_mma.nodes.addressing import MatrixBlock
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.extents import Extent, exact, symbols_of
+from sdfg_mma.product.forms import Formed, form_to_json
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import Product
 
@@ -81,6 +82,8 @@ class GraphBuilder:
         if issubclass(kind, MatrixBlock):
             window = connections["_matrix"]
             arguments |= {"axes": list(window.axes), "clip_rows": window.clips[0], "clip_columns": window.clips[1]}
+            if isinstance(window, Formed):
+                arguments |= {"form": form_to_json(window.form), "corner": window.corner, "extents": window.extents}
             if "outer_axes" in kind.__properties__:
                 arguments.setdefault("outer_axes", window.batch_axes)
         node = kind(label, debuginfo=self.debuginfo, **arguments)

@@ -205,7 +205,9 @@ class _ChainBuilder(KernelBuilder):
         places = {position(index).name: place for index, place in places.items()}
         fields: dict[str, Any] = {role: operands.get(role) for role in ("a", "b", "y", "addend")}
         fields["epilogue"] = work.epilogue and work.epilogue.with_operands(operands).substituted(places)
-        product = dataclasses.replace(self.plan.product, alpha=work.alpha, beta=work.beta, **fields)
+        product = dataclasses.replace(
+            self.plan.product, alpha=work.alpha, beta=work.beta, conjugated=work.conjugated, **fields
+        )
         return dataclasses.replace(self.plan, product=product, tiling=link.tiling)
 
     def _matrix(self, slot: Slot, tensor: Tensor, *sides: tuple[str | None, int]) -> Matrix:

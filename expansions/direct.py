@@ -35,6 +35,10 @@ def compute_tile(g: KernelBuilder, tile: Extent) -> None:
 def load_planes(g: KernelBuilder, role: str, window: Matrix) -> list[Fragments]:
     registers, count = g.operand_fragments(role), g.plan.planes(role)
     planes = [Fragments.whole(*registers, plane) for plane in range(count)]
-    for plane, fragments in enumerate(planes):
-        g.load(role, fragments, window, plane=plane if count > 1 else None)
+    components, terms = g.instruction.components, count // g.instruction.components
+    for number, fragments in enumerate(planes):
+        component, plane = divmod(number, terms)
+        g.load(
+            role, fragments, window, plane=plane if terms > 1 else None, component=component if components > 1 else None
+        )
     return planes

@@ -7,14 +7,16 @@ import dace
 import sympy
 from dace.symbolic import int_floor
 
-from sdfg_mma.arch.tiling import DIRECT, PIPELINED, VECTOR, WARP_SPECIALIZED, MmaTiling
+from sdfg_mma.arch.tiling import DIRECT, PIPELINED, SYMMETRIC, VECTOR, WARP_SPECIALIZED, MmaTiling
 from sdfg_mma.expansions.builder import GraphBuilder
 from sdfg_mma.expansions.direct import compute_tile, launch_direct
 from sdfg_mma.expansions.kernel import KernelBuilder
+from sdfg_mma.expansions.nibbles import as_bytes
 from sdfg_mma.expansions.parts import launch_sum_of_parts, part_bytes, with_partial_sums
 from sdfg_mma.expansions.pipelined import launch_pipelined
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.expansions.sources import Sources, packed_bytes
+from sdfg_mma.expansions.symmetric import launch_symmetric, symmetric_parts
 from sdfg_mma.expansions.vector import launch_vector
 from sdfg_mma.expansions.warp_specialized import launch_warp_specialized
 from sdfg_mma.nodes import Evaluate, ProductCheck, VariantChoice
@@ -27,6 +29,7 @@ from sdfg_mma.product.product import open_requirements
 _LAUNCHERS = {
     DIRECT: launch_direct,
     VECTOR: launch_vector,
+    SYMMETRIC: launch_symmetric,
     PIPELINED: launch_pipelined,
     WARP_SPECIALIZED: launch_warp_specialized,
 }
@@ -47,7 +50,7 @@ def host_graph(plan: Plan, variants: Variants | None = None, remark: str = "") -
     with _launch_one_of(host, plan, variant, untuned, exhaustive=not tuned):
         if tuned:
             # The parts that a user's own tiling asks for do not count against the allowance.
-            sources = Sources(host, plan, already_claimed=claimed if variants.rule else 0)
+            sources = Sources(host, as_bytes(plan), tuned.values(), claimed if variants.rule else 0)
             _launch_tuned(host, plan, sources, variant, tuned)
     if parts != 1:
         with host.branch("in_parts", parts_to_add > 1):
@@ -68,6 +71,8 @@ def block_graph(plan: Plan) -> tuple[dace.SDFG, str]:
 def _choose(host: GraphBuilder, plan: Plan, variants: Variants) -> tuple[Extent, Extent]:
     """The number of this call's variant, and its parts of K."""
     product, k_parts = plan.product, plan.tiling.k_parts
+    if plan.tiling.main_loop == SYMMETRIC:
+        return 0, host.evaluate("parts", symmetric_parts(plan))
     if not variants.rule:
         parts = sympy.Max(1, sympy.Min(k_parts, plan.k_blocks / plan.k_block_multiple)) if k_parts > 1 else 1
         return 0, host.evaluate("parts", parts)
@@ -84,7 +89,7 @@ def _launch_one_of(
     for place, (number, tiling) in enumerate(tilings.items(), 1):
         is_last = exhaustive and place == len(tilings)
         with host.branch(f"variant_{number}", is_last or sympy.Eq(variant, number)):
-            _LAUNCHERS[tiling.main_loop](host, plan.with_tiling(tiling))
+            _LAUNCHERS[tiling.main_loop](host, as_bytes(plan.with_tiling(tiling)))
         if not is_last:
             otherwise.enter_context(host.otherwise("other_variants"))
     return otherwise
@@ -95,11 +100,13 @@ def _launch_tuned(
 ) -> None:
     if sources.usable is not sympy.false:
         with host.branch("tuned", sources.usable):
-            _launch_one_of(host, sources.prepare(), variant, tilings, exhaustive=True).close()
+            _launch_one_of(
+                host, dataclasses.replace(plan, sources=sources.prepare()), variant, tilings, exhaustive=True
+            ).close()
     if sources.usable is not sympy.true:
         with contextlib.nullcontext() if sources.usable is sympy.false else host.otherwise("direct"):
             precision = Arithmetic.of(plan.product).precision_of(plan.tiling.instruction)
-            launch_direct(host, plan.with_tiling(direct_tiling(plan.arch, plan.product, precision)))
+            launch_direct(host, as_bytes(plan.with_tiling(direct_tiling(plan.arch, plan.product, precision))))
             if plan.partial_sums is not None:
                 host.assign(host.symbol("parts_to_add"), 1)
 
@@ -116,7 +123,7 @@ def _add_check(g: GraphBuilder, plan: Plan, variants: Variants) -> ProductCheck:
     sizes = {
         "extents": (product.m, product.n, product.k),
         "count": product.count,
-        "workspace_bytes": packed_bytes(plan) + _most_partial_bytes(plan, variants),
+        "workspace_bytes": packed_bytes(as_bytes(plan)) + _most_partial_bytes(plan, variants),
     }
     texts = {"subject": product.label, "explanation": variants.explanation}
     check = g.add(ProductCheck, "check_sizes", arch=plan.arch.to_json(), **texts, **sizes)
@@ -126,6 +133,8 @@ def _add_check(g: GraphBuilder, plan: Plan, variants: Variants) -> ProductCheck:
 
 
 def _most_partial_bytes(plan: Plan, variants: Variants) -> Extent:
+    if plan.tiling.main_loop == SYMMETRIC:
+        return symmetric_parts(plan) * part_bytes(plan)
     k_parts = max(tiling.k_parts for tiling in variants.tilings)
     needed = k_parts * part_bytes(plan) if k_parts > 1 else sympy.S.Zero
     return needed if needed.is_number or not variants.rule else int_floor(plan.product.input_bytes, 2)

@@ -15,6 +15,7 @@ from sdfg_mma.arch.fragment_layout import COLUMNS
 from sdfg_mma.arch.instructions import MmaInstruction
 from sdfg_mma.arch.swizzle import TILE_ALIGNMENT, VECTOR_BYTES
 from sdfg_mma.arch.tiling import DIRECT
+from sdfg_mma.arch.types import is_complex
 from sdfg_mma.codegen.launch import Launch
 from sdfg_mma.expansions.blocks import fragment_shape
 from sdfg_mma.expansions.builder import GraphBuilder
@@ -30,6 +31,7 @@ Container = tuple[str, data.Data]
 K_BLOCK = "k_block"
 _SHARED = dace.StorageType.GPU_Shared(dynamic=True)
 _BAND_ROWS = 2048  # blocks that run together then cover a near square of the result, whose operands fit in L2
+_SLOPED_BAND_ROWS = 512  # with a triangle, the tiles of a band should be about equally long
 
 
 class KernelBuilder(GraphBuilder):
@@ -89,30 +91,40 @@ class KernelBuilder(GraphBuilder):
     # ---- positions
 
     def tile_corner(self, tile: Extent) -> Pair:
-        """Where a cluster's tile starts. Tiles are numbered down the columns of one band of rows after another."""
-        (down, across), (rows, columns) = self.plan.tile_grid, self.tiling.cluster_shape
-        if self.plan.cuts_k:
-            tile = self._take_part(tile, down * across * self.plan.product.count)
-        if self.plan.product.batch:
-            self.select(self.plan.product.batch, int_floor(tile, down * across))
-            tile = self.let("in_matrix", CMod(tile, down * across))
-        band = max(1, _BAND_ROWS // rows)
+        """Where a cluster's tile starts. Also settles its matrix of the batch, and its K blocks."""
+        plan, tiles = self.plan, math.prod(self.plan.tile_grid)
+        if plan.cuts_k:
+            self.part = self.let("part", int_floor(tile, tiles * plan.product.count))
+            tile = self.let("in_part", tile - self.part * tiles * plan.product.count)
+        if plan.product.batch:
+            self.select(plan.product.batch, int_floor(tile, tiles))
+            tile = self.let("in_matrix", CMod(tile, tiles))
+        corner = self._corner_in_matrix(tile)
+        if plan.cuts_k or plan.slope:
+            first, stop = self._part_of(*plan.k_runs(corner)) if plan.cuts_k else plan.k_runs(corner)
+            unit = plan.k_block_multiple
+            self._k_range = self.let("first_k_block", unit * first), self.let("last_k_block", unit * stop - 1) + 1
+        return corner
+
+    def _corner_in_matrix(self, tile: Extent) -> Pair:
+        """Tiles are numbered down the columns of one band of rows after another; with a triangle, the longest first."""
+        axis, backwards = self.plan.slope or (0, False)
+        order = -1 if axis else 1
+        (down, across), (rows, columns) = self.plan.tile_grid[::order], self.tiling.cluster_shape[::order]
+        band = max(1, (_SLOPED_BAND_ROWS if self.plan.slope else _BAND_ROWS) // rows)
         band_start = self.let("band_start", band * int_floor(tile, band * across))
         band_height = self.let("band_height", sympy.Min(band, down - band_start))
         in_band = self.let("in_band", tile - band_start * across)
-        return rows * (band_start + CMod(in_band, band_height)), columns * int_floor(in_band, band_height)
+        row, column = band_start + CMod(in_band, band_height), columns * int_floor(in_band, band_height)
+        row = rows * (down - 1 - row if backwards else row)
+        return (column, row) if axis else (row, column)
 
-    def _take_part(self, tile: Extent, tiles_per_part: Extent) -> Extent:
-        """The first parts get one more run of `k_block_multiple` K blocks than the last."""
-        plan, unit = self.plan, self.plan.k_block_multiple
-        self.part, runs = self.let("part", int_floor(tile, tiles_per_part)), plan.k_blocks / unit
-        each, more = (
-            self.let("runs_per_part", int_floor(runs, plan.parts)),
-            self.let("runs_left", CMod(runs, plan.parts)),
-        )
-        first, stop = (unit * (each * part + sympy.Min(part, more)) for part in (self.part, self.part + 1))
-        self._k_range = self.let("first_k_block", first), self.let("last_k_block", stop - 1) + 1
-        return self.let("in_part", tile - self.part * tiles_per_part)
+    def _part_of(self, first: Extent, stop: Extent) -> Pair:
+        """The first parts get one more run of K blocks than the last."""
+        each = self.let("runs_per_part", int_floor(stop - first, self.plan.parts))
+        more = self.let("runs_left", CMod(stop - first, self.plan.parts))
+        start, end = (first + each * part + sympy.Min(part, more) for part in (self.part, self.part + 1))
+        return start, end
 
     @property
     def k_range(self) -> Pair:
@@ -159,14 +171,19 @@ class KernelBuilder(GraphBuilder):
     def zero(self, accumulators: Fragments) -> None:
         self.add(FragmentFill, "fill_Y", operand="Y", _result=accumulators)
 
-    def add_into(self, sums: Fragments, addend: Fragments) -> None:
-        self.add(FragmentAdd, "add_Y", operand="Y", _left=sums, _right=addend, _result=sums)
+    def add_into(self, sums: Fragments, addend: Fragments, component: int = 0) -> None:
+        """`component` tells to which parts of complex sums a real addend goes."""
+        only = component if sums.desc.dtype != addend.desc.dtype else None
+        self.add(FragmentAdd, "add_Y", operand="Y", component=only, _left=sums, _right=addend, _result=sums)
 
     def load(self, role: str, fragments: Fragments, window: Matrix, **details: Any) -> None:
         self.add(FragmentLoad, f"load_{role}", operand=role, _matrix=window, _fragments=fragments, **details)
 
     def mma(self, accumulators: Fragments, a: Fragments | Matrix, b: Fragments | Matrix, **details: Any) -> None:
         details.setdefault("k_block", self.symbol(K_BLOCK))
+        conjugated = details.pop("conjugated", self.plan.product.conjugated)
+        if is_complex(self.instruction.input_type):
+            details["conjugate_a"], details["conjugate_b"] = conjugated
         self.add(
             FragmentMma, "mma", operand="Y", _a=a, _b=b, _accumulators=accumulators, _result=accumulators, **details
         )

@@ -31,7 +31,7 @@ def part_bytes(plan: Plan) -> sympy.Expr:
 def with_partial_sums(host: GraphBuilder, plan: Plan, parts: Extent) -> tuple[Plan, sympy.Expr]:
     """Appends the claim on workspace. Returns the plan for that many parts, and the bytes claimed."""
     y, shape, dtype = plan.product.y, _padded_shape(plan), plan.tiling.instruction.accumulator_type
-    axis, part = y.layout.contiguous_axis, dace.symbol(host.unused("part"))
+    axis, part = _major_axis(plan), dace.symbol(host.unused("part"))
     pitch = host.evaluate("sums_pitch", shape[axis], dace.int64)
     matrix = host.evaluate("sums_size", pitch * shape[1 - axis], dace.int64)
     strides = [y.count * matrix, matrix, *((pitch, 1) if axis else (1, pitch))]
@@ -49,7 +49,7 @@ def store_part_or(g: KernelBuilder, sums: Fragments, corner: Pair, store_result:
     if not g.plan.cuts_k:
         return store_result()
     with g.branch("partial", g.plan.always_cuts_k or g.plan.parts > 1):
-        window = _window(g, g.part, corner)
+        window = part_window(g, g.part, corner)
         g.add(FragmentStore, "store_part", operand="Y", in_pairs=True, _fragments=sums, _matrix=window)
     if not g.plan.always_cuts_k:
         with g.otherwise("whole"):
@@ -58,7 +58,7 @@ def store_part_or(g: KernelBuilder, sums: Fragments, corner: Pair, store_result:
 
 def launch_sum_of_parts(host: GraphBuilder, plan: Plan) -> None:
     """Each warp adds up every eighth part, and the first warp adds up the warps."""
-    along_rows = plan.product.y.layout.contiguous_axis == 1
+    along_rows = _major_axis(plan) == 1
     instruction = streaming(plan.tiling.instruction.accumulator_type, "B" if along_rows else "A", "across", 1, WARP)
     wave_tile = (_LINES, 1) if along_rows else (1, _LINES)
     tiling = MmaTiling(instruction=instruction, wave_tile=wave_tile, k_warps=_WARPS, main_loop=VECTOR)
@@ -69,25 +69,30 @@ def launch_sum_of_parts(host: GraphBuilder, plan: Plan) -> None:
         g.add(AwaitPreviousKernel, "await_parts")
     sums, addend = g.zeroed("accumulators"), Fragments.whole(*g.fragments("part_sums", "Y"))
     with g.loop("part", plan.parts, start=wave, step=_WARPS, unroll=_LOADS_IN_FLIGHT) as part:
-        g.load("Y", addend, _window(g, part, corner))
+        g.load("Y", addend, part_window(g, part, corner))
         g.add_into(sums, addend)
     with summed_over_block(g, sums, wave):
         store_directly(g, sums, corner)
     g.launch_from(host, blocks=g.plan.tiles)
 
 
+def _major_axis(plan: Plan) -> int:
+    """The result's, unless that is one strided column."""
+    return 0 if plan.product.n == 1 else plan.product.y.layout.contiguous_axis
+
+
 def _padded_shape(plan: Plan) -> list[sympy.Expr]:
-    """In the result's major order, with lines of whole sectors."""
-    shape, axis = list(plan.product.y.shape), plan.product.y.layout.contiguous_axis
+    """With lines of whole sectors."""
+    shape, axis = list(plan.product.y.shape), _major_axis(plan)
     unit = SECTOR_BYTES // plan.tiling.instruction.accumulator_type.bytes
     shape[axis] = unit * int_ceil(shape[axis], unit)
     return shape
 
 
-def _window(g: KernelBuilder, part: Extent, corner: Pair) -> Matrix:
+def part_window(g: KernelBuilder, part: Extent, corner: Pair) -> Matrix:
     sums = g.plan.partial_sums
     assert sums is not None
     sums = sums.at({sums.batch[0][0].name: part})
-    if not g.plan.cuts_k:  # the reader; only writers need the padding, for their pairs
+    if not g.plan.cuts_k:  # only the stores of a split K need the padding, for their pairs
         sums = dataclasses.replace(sums, shape=g.plan.product.y.shape)
     return g.plan.like_y(sums, corner, g.tiling.wave_shape)

@@ -4,11 +4,12 @@ import functools
 from dataclasses import dataclass, field, replace
 
 import sympy
-from dace.symbolic import CMod, int_ceil
+from dace.symbolic import CMod, int_ceil, int_floor
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.product.extents import Extent, exact, provably_multiple
+from sdfg_mma.product.forms import triangle_of
 from sdfg_mma.product.matrix import Clips, Matrix, Pair
 from sdfg_mma.product.product import Product, Requirement
 
@@ -46,6 +47,24 @@ class Plan:
     @property
     def k_blocks(self) -> sympy.Expr:
         return self.k_block_multiple * int_ceil(self.product.k, self.k_block_multiple * self.tiling.k_depth)
+
+    @property
+    def slope(self) -> tuple[int, bool] | None:
+        """With a triangular operand: the result's axis along which the sums differ in length, and whether they grow."""
+        for axis, triangle in enumerate(map(triangle_of, (self.product.a, self.product.b))):
+            if triangle and not triangle.mirrored:
+                return axis, triangle.lower == (axis == 0)
+        return None
+
+    def k_runs(self, corner: Pair) -> Pair:
+        """The runs of `k_block_multiple` K blocks that a cluster's tile needs: none where a triangle is all zero."""
+        runs, depth = self.k_blocks / self.k_block_multiple, self.k_block_multiple * self.tiling.k_depth
+        if self.slope is None:
+            return 0, runs
+        axis, grows = self.slope
+        if grows:
+            return 0, sympy.Min(runs, int_ceil(corner[axis] + self.tiling.cluster_shape[axis], depth))
+        return int_floor(corner[axis], depth), runs
 
     @property
     def tile_grid(self) -> tuple[sympy.Expr, sympy.Expr]:

@@ -14,6 +14,7 @@ from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.matrix import Matrix, Pair
 
 OUTER_AXES = {role: 1 - axis for role, axis in K_AXES.items()}
+_QUAD = 4  # lanes that hold neighbours along K
 
 
 def sharers(plan: Plan, role: str) -> int:
@@ -42,7 +43,8 @@ def _atom(plan: Plan, role: str) -> int:
     if instruction.reads_shared_memory or not instruction.tensor_cores:
         return VECTOR_BYTES
     moves = instruction.layout(role).matrix_moves(source.layout.contiguous_axis, source.dtype.bytes)
-    return VECTOR_BYTES if moves else 2 * VECTOR_BYTES
+    along_k = _QUAD * source.dtype.bytes if source.layout.contiguous_axis == K_AXES[role] else 0
+    return VECTOR_BYTES if moves else max(2 * VECTOR_BYTES, along_k)
 
 
 class Ring:

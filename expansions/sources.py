@@ -1,6 +1,7 @@
 """What a tuned loop reads: each operand where it lies if it can, else a packed copy in the stream's workspace."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import dace
@@ -10,6 +11,7 @@ from dace.symbolic import CMod, int_ceil, int_floor
 
 from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES, WIDEST_SWIZZLE
+from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.expansions.builder import GraphBuilder
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.plan import Plan
@@ -17,7 +19,8 @@ from sdfg_mma.nodes import TilePack, WorkspaceOrMatrix
 from sdfg_mma.nodes.packing import tile_shape
 from sdfg_mma.planning.alignment import Aligned, readable_in_place
 from sdfg_mma.product.extents import Extent
-from sdfg_mma.product.matrix import Matrix
+from sdfg_mma.product.forms import Formed, triangle_of
+from sdfg_mma.product.matrix import Matrix, Pair
 
 WORKSPACE_FACTOR = 3  # times the operands' size, at most
 # A second launch should not repay less work than this. Over a shorter K, wgmma splits less accurately than we promise.
@@ -46,7 +49,12 @@ class _Packing:
 
     @property
     def axis(self) -> int:
-        return K_AXES[self.role] if self.plan.tiling.instruction.needs_k_major else self.operand.layout.contiguous_axis
+        instruction = self.plan.tiling.instruction
+        if instruction.needs_k_major:
+            return K_AXES[self.role]
+        if instruction.reads_shared_memory and instruction.components > 1:  # K blocks are too short for TMA's lines
+            return 1 - K_AXES[self.role]
+        return self.operand.layout.contiguous_axis
 
     @property
     def pitch(self) -> sympy.Expr:
@@ -79,12 +87,14 @@ def _allowance(plan: Plan) -> sympy.Expr:
 class Sources:
     """Appends the tests that decide, for each call, whether the tuned loop runs and what is packed for it."""
 
-    def __init__(self, host: GraphBuilder, plan: Plan, already_claimed: Extent = 0) -> None:
+    def __init__(self, host: GraphBuilder, plan: Plan, tilings: Iterable[MmaTiling], already_claimed: Extent) -> None:
+        # How far a tile's K blocks may reach into the zeros beyond a diagonal.
+        self._reach = max(max(tiling.cluster_shape) + plan.k_block_multiple * tiling.k_depth for tiling in tilings)
         self._host, self._plan, product = host, plan, plan.product
         self._packs: dict[_Packing, sympy.Expr] = {}  # 1 or 0
         conditions = []
         for packing in (_Packing(plan, role) for role in "AB"):
-            aligned = 0 if packing.in_place == Aligned.NEVER else host.aligned(packing.role, packing.operand)
+            aligned = 0 if packing.in_place == Aligned.NEVER else self._lies_ready(packing)
             if packing.in_place == Aligned.ALWAYS:
                 conditions.append(sympy.Ne(aligned, 0))
             else:
@@ -97,15 +107,22 @@ class Sources:
             conditions.append(sympy.Or(sympy.Eq(sum(self._packs.values()), 0), pays))
         self.usable = sympy.And(*conditions)
 
-    def prepare(self) -> Plan:
-        """Appends the packing, and returns the plan for the tuned loop."""
+    def _lies_ready(self, packing: _Packing) -> sympy.Expr:
+        """1 or 0. With an odd K, the last byte of a 4-bit line holds something else too."""
+        operand, aligned = packing.operand, self._host.aligned(packing.role, packing.operand.stored)
+        if isinstance(operand, Formed) and packing.in_place == Aligned.SOMETIMES:
+            return self._host.evaluate("ready", aligned * CMod(operand.extents[K_AXES[packing.role]] + 1, 2))
+        return aligned
+
+    def prepare(self) -> dict[str, Matrix]:
+        """Appends the packing, and returns the plan's sources."""
         sources = {packing.role: self._source(packing, packs) for packing, packs in self._packs.items()}
         plan = dataclasses.replace(
-            self._plan, sources={role: self._plan.product.operand(role) for role in "AB"} | sources
+            self._plan, sources={role: self._plan.product.operand(role).stored for role in "AB"} | sources
         )
         if sources:
             self._launch_packing(plan)
-        return plan
+        return plan.sources
 
     def _wide(self, name: str, value: Extent) -> sympy.Expr:
         return self._host.evaluate(name, value, dace.int64)
@@ -146,7 +163,7 @@ class Sources:
             f"place_{packing.role}",
             operand=packing.role,
             bytes=packs * packing.bytes,
-            _matrix=operand,
+            _matrix=operand.stored,
             _result=target,
         )
         return dataclasses.replace(source, shape=operand.shape, batch=batch)
@@ -164,19 +181,25 @@ class Sources:
                 fast = operand.layout.contiguous_axis
                 along = {fast: CMod(tile, grid[fast]), 1 - fast: CMod(int_floor(tile, grid[fast]), grid[1 - fast])}
                 corner = g.let("row", shape[0] * along[0]), g.let("column", shape[1] * along[1])
-                details = {"operand": packing.role, "planes": plan.planes(packing.role)}
-                packed = _padded(source).window(corner, shape, (True, True))
-                packed = dataclasses.replace(packed, batch=source.batch[: len(source.batch) - len(operand.batch)])
-                g.add(
-                    TilePack,
-                    f"pack_{packing.role}",
-                    _matrix=operand.window(corner, shape, (True, True)),
-                    _packed=packed,
-                    **details,
-                )
+                with g.branch("needed", self._is_read(operand, corner, shape)):
+                    _pack_tile(g, packing.role, corner, shape)
             first_block += tiles
         results = [_padded(plan.sources[packing.role]) for packing in self._packs]
         g.launch_from(self._host, first_block, _PACK_THREADS, results)
+
+    def _is_read(self, operand: Matrix, corner: Pair, shape: Pair) -> sympy.Basic:
+        if (triangle := triangle_of(operand)) is None or triangle.mirrored:
+            return sympy.true
+        long, short = (0, 1) if triangle.lower else (1, 0)
+        return corner[short] - corner[long] < shape[long] + self._reach
+
+
+def _pack_tile(g: KernelBuilder, role: str, corner: Pair, shape: Pair) -> None:
+    source, operand = g.plan.sources[role], g.plan.product.operand(role)
+    packed = _padded(source).window(corner, shape, (True, True))
+    packed = dataclasses.replace(packed, batch=source.batch[: len(source.batch) - len(operand.batch)])
+    details = {"operand": role, "planes": g.plan.planes(role), "components": g.instruction.components}
+    g.add(TilePack, f"pack_{role}", _matrix=operand.window(corner, shape, (True, True)), _packed=packed, **details)
 
 
 def _padded(source: Matrix) -> Matrix:

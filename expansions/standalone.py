@@ -1,5 +1,6 @@
 """A product as a complete SDFG, with no DaCe program around it."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,15 @@ from dace import data, dtypes
 
 from sdfg_mma.arch.gpus import ArchLike, get_arch
 from sdfg_mma.arch.tiling import MmaTiling, positive_integer
-from sdfg_mma.arch.types import as_dtype
+from sdfg_mma.arch.types import NIBBLES, as_dtype
 from sdfg_mma.errors import MmaError
 from sdfg_mma.expansions.dispatch import host_graph
+from sdfg_mma.expansions.nibbles import byte_layout
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.planning.ranking import Ranking, direct_tiling, rank
 from sdfg_mma.planning.tilings import Wishes, fitted_tiling, remark_on
 from sdfg_mma.product.extents import symbols_of
+from sdfg_mma.product.forms import Formed
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import Product
@@ -43,14 +46,14 @@ def expand_mma_standalone(
     tiling: None gives one direct loop, the same whatever the sizes.
     layout_a, layout_b, layout_y: an operand with an offset is passed as its flat buffer, any other as the matrix.
     include_c_add: Y += A @ B instead.
-    input_type: that of A and B, or a pair.
+    input_type: that of A and B, or a pair. "int4" and "uint4" lie in uint8 arrays, two in each byte.
     names: the containers of y, a and b.
     args_order: the positions of y, a and b among the arguments.
     ragged: None clips unless the tiling provably covers the extents, True always clips, and False promises that
         M, N and K are multiples of the block tile, which every call checks.
     k_block_multiple: pads the K-block loop to a multiple of this; the padding adds zeros.
     """
-    gpu, (a_type, b_type), y_type = get_arch(arch), _input_types(input_type), as_dtype(output_type)
+    gpu = get_arch(arch)
     _check_layouts(layout_a, layout_b, layout_y)
     layouts = layout_y, layout_a, layout_b
     symbols = symbols_of(size for layout in layouts for size in (*layout.shape, *layout.strides, layout.offset))
@@ -60,9 +63,10 @@ def expand_mma_standalone(
     for name, dtype in symbols.items():
         sdfg.add_symbol(name, dtype)
     sdfg.arg_names = [names[list(args_order).index(position)] for position in range(3)]
-    y, a, b = (_add_operand(sdfg, *parts) for parts in zip(names, layouts, (y_type, a_type, b_type), strict=True))
-    label = f"{names[0]} {'+=' if include_c_add else '='} {names[1]} @ {names[2]}"
-    product = Product(label, a, b, y, y if include_c_add else None, beta=sympy.Integer(bool(include_c_add)))
+    product = _add_product(sdfg, names, layouts, input_type, output_type)
+    y, a, b = product.y, product.a, product.b
+    if include_c_add:
+        product = dataclasses.replace(product, label=product.label.replace("=", "+="), addend=y, beta=sympy.S.One)
     tiling = direct_tiling(gpu, product) if tiling is None else fitted_tiling(gpu, product, tiling)
     plan = Plan(product, tiling, gpu, ragged, positive_integer("k_block_multiple", k_block_multiple))
     body = host_graph(plan, remark=remark_on(gpu, product, tiling))
@@ -70,7 +74,7 @@ def expand_mma_standalone(
     state, buffers = sdfg.add_state("product"), dict(zip((y.name, a.name, b.name), names, strict=True))
     node = state.add_nested_sdfg(body, {matrix.name: None for matrix in product.inputs}, {y.name: None})
     node.no_inline = True
-    for matrix in product.inputs:
+    for matrix in (one.stored for one in (a, b, *filter(None, [product.addend]))):
         access = state.add_access(matrix.name)
         state.add_edge(access, None, node, matrix.name, matrix.memlet)
         if (buffer := buffers[matrix.name]) != matrix.name:
@@ -109,18 +113,30 @@ def rank_tilings(
 ) -> Ranking:
     """The cost model's candidates for these operands, the fastest first. Prints as a table that explains the order."""
     _check_layouts(layout_a, layout_b, layout_y)
-    sdfg, layouts, types = (
-        dace.SDFG("operands"),
-        (layout_a, layout_b, layout_y),
-        (*_input_types(input_type), as_dtype(output_type)),
+    product = _add_product(
+        dace.SDFG("operands"), ("_y", "_a", "_b"), (layout_y, layout_a, layout_b), input_type, output_type
     )
-    a, b, y = (_add_operand(sdfg, *parts) for parts in zip(("_a", "_b", "_y"), layouts, types, strict=True))
-    return rank(get_arch(arch), Product("Y = A @ B", a, b, y), Wishes(precision=precision))
+    return rank(get_arch(arch), product, Wishes(precision=precision))
 
 
-def _input_types(spelling: Any) -> tuple[dace.typeclass, dace.typeclass]:
-    a, b = spelling if isinstance(spelling, tuple | list) and len(spelling) == 2 else (spelling, spelling)
-    return as_dtype(a), as_dtype(b)
+def _add_product(
+    sdfg: dace.SDFG, names: Sequence[str], layouts: Sequence[TensorLayout], input_type: Any, output_type: Any
+) -> Product:
+    """Names and layouts are those of y, a and b."""
+    inputs = input_type if isinstance(input_type, tuple | list) and len(input_type) == 2 else (input_type, input_type)
+    if as_dtype(output_type) in NIBBLES:
+        raise MmaError(f"output_type is {output_type!r}, but only operands may have 4 bits: use 'int32'.")
+    matrices, requirements = list[Matrix](), []
+    for name, layout, dtype in zip(names, layouts, map(as_dtype, (output_type, *inputs)), strict=True):
+        if dtype in NIBBLES:
+            in_bytes, form, needs = byte_layout(name, layout, dtype)
+            stored = _add_operand(sdfg, name, in_bytes, dace.uint8)
+            matrices.append(Formed.over(stored, form, (layout.shape[0], layout.shape[1])))
+            requirements += needs
+        else:
+            matrices.append(_add_operand(sdfg, name, layout, dtype))
+    y, a, b = matrices
+    return Product("{} = {} @ {}".format(*names), a, b, y, more_requirements=tuple(requirements))
 
 
 def _check_layouts(a: Any, b: Any, y: Any) -> None:

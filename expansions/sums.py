@@ -1,13 +1,14 @@
 """Adding up in a fixed order, and as accurately as the type: tensor cores truncate, and splitting has a range."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 
-import dace
 import sympy
 from dace.symbolic import bitwise_and
 
 from sdfg_mma.arch.instructions import scalar
+from sdfg_mma.arch.terms import Term
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.nodes import FragmentDoubt, FragmentLaneSum, FragmentStore
 from sdfg_mma.nodes.fragments import Fragments
@@ -19,13 +20,21 @@ def multiply(g: KernelBuilder, sums: Fragments, a: list[Fragments], b: list[Frag
     """sums += a @ b, one instruction deep, given the planes of each."""
     if not g.tiling.promotes:
         return g.mma(sums, a[0], b[0])
-    *small, leading = g.tiling.terms
-    partial = Fragments.whole(*g.fragments("run_sums", "Y", grid=sums.grid))
-    for terms in filter(None, (small, [leading])):
-        g.zero(partial)
-        for left, right in terms:
-            g.mma(partial, a[left], b[right])
-        g.add_into(sums, partial)
+    with g.issuing(g.instruction.issued):
+        partial = Fragments.whole(*g.fragments("run_sums", "Y", grid=sums.grid))
+    for component, terms in terms_by_component(g):
+        for _, run in itertools.groupby(terms, key=lambda term: term.order == 0):
+            with g.issuing(g.instruction.issued):
+                g.zero(partial)
+                for term in run:
+                    g.mma(partial, a[term.a], b[term.b], negated=term.is_negated(g.plan.product.conjugated))
+            g.add_into(sums, partial, component)
+
+
+def terms_by_component(g: KernelBuilder) -> list[tuple[int, list[Term]]]:
+    """Real and imaginary parts take turns, so that the sums of a run need only half the registers."""
+    components = range(g.tiling.instruction.components)
+    return [(own, [term for term in g.tiling.terms if term.component == own]) for own in components]
 
 
 def redo_doubtful(g: KernelBuilder, sums: Fragments, corner: Pair) -> None:
@@ -33,7 +42,7 @@ def redo_doubtful(g: KernelBuilder, sums: Fragments, corner: Pair) -> None:
     if not g.tiling.splits:
         return
     doubtful, (rows, columns) = g.compute("doubtful", FragmentDoubt, operand="Y", _fragments=sums), g.tiling.wave_shape
-    with g.branch("doubtful", sympy.Ne(doubtful, 0)), g.issuing(scalar(dace.float32, g.instruction.threads)):
+    with g.branch("doubtful", sympy.Ne(doubtful, 0)), g.issuing(scalar(sums.desc.dtype, g.instruction.threads)):
         a = Fragments.whole(*g.fragments("a_values", "A", grid=(sums.grid[0], 1)))
         b = Fragments.whole(*g.fragments("b_values", "B", grid=(1, sums.grid[1])))
         g.zero(sums)

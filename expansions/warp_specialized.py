@@ -1,13 +1,14 @@
 """The warp-specialized main loop: in a persistent grid, one thread feeds TMA and the other warpgroups run wgmma."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 import dace
 import sympy
 from dace import data
-from dace.symbolic import CMod, int_floor
+from dace.symbolic import CMod, IfExpr, int_floor
 
+from sdfg_mma.arch.terms import Term
 from sdfg_mma.arch.tiling import PRODUCER_REGISTERS
 from sdfg_mma.codegen.launch import TENSOR_MAP
 from sdfg_mma.expansions.barrier_ring import BarrierRing, place_in_cluster
@@ -23,7 +24,7 @@ from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.parts import store_part_or
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.expansions.ring import ring_swizzle, share_shape
-from sdfg_mma.expansions.sums import redo_doubtful
+from sdfg_mma.expansions.sums import redo_doubtful, terms_by_component
 from sdfg_mma.nodes import (
     AsyncCommit,
     AsyncFence,
@@ -118,7 +119,8 @@ def _sum_in_flight(g: KernelBuilder, ring: BarrierRing, sums: Fragments, wave_co
     """One K block's wgmmas are always under way. Code between the loop and the last wait made ptxas serialize them."""
     first, stop = g.k_range
     with g.k_loop() as k_block:
-        _start_k_block(g, ring, sums, wave_corner)
+        ring.wait_until_full()
+        _start_mmas(g, ring, sums, wave_corner, g.tiling.terms)
         if g.tiling.ping_pong:
             with g.branch("last_block", sympy.Eq(k_block + 1, stop)):
                 ring.pass_turn(wave)
@@ -136,31 +138,40 @@ def _sum_in_flight(g: KernelBuilder, ring: BarrierRing, sums: Fragments, wave_co
 
 def _sum_block_by_block(g: KernelBuilder, ring: BarrierRing, sums: Fragments, wave_corner: Pair, wave: Extent) -> None:
     """Each K block is summed on its own. While one warpgroup adds that up, the other has the tensor cores."""
-    partial = g.zeroed("block_sums")
+    with g.issuing(g.instruction.issued):
+        partial = g.zeroed("block_sums")
     with g.k_loop():
-        _start_k_block(g, ring, partial, wave_corner)
-        g.add(AsyncWait, "wait_for_mma", queue="mma", pending=0, _accumulators=partial, _result=partial)
-        ring.advance()
-        ring.release_previous()
-        g.add_into(sums, partial)
+        ring.wait_until_full()
+        for component, terms in terms_by_component(g):
+            _start_mmas(g, ring, partial, wave_corner, terms)
+            g.add(AsyncWait, "wait_for_mma", queue="mma", pending=0, _accumulators=partial, _result=partial)
+            if component == g.instruction.components - 1:
+                ring.advance()
+                ring.release_previous()
+            g.add_into(sums, partial, component)
     if g.tiling.ping_pong:
         ring.pass_turn(wave)
 
 
-def _start_k_block(g: KernelBuilder, ring: BarrierRing, sums: Fragments, wave_corner: Pair) -> None:
-    ring.wait_until_full()
+def _start_mmas(g: KernelBuilder, ring: BarrierRing, sums: Fragments, wave_corner: Pair, terms: list[Term]) -> None:
     g.add(AsyncFence, "fence_mma", queue="mma", _accumulators=sums, _result=sums)
-    for term, (left, right) in enumerate(g.tiling.terms):
-        with g.unrolled("k_step", g.tiling.k_steps) as k_step:
+    for term in terms:
+        with g.issuing(g.instruction.issued), g.unrolled("k_step", g.tiling.k_steps) as k_step:
             a, b = (ring.planes(role, k_step, wave_corner) for role in "AB")
-            g.mma(sums, a[left], b[right], continues=k_step if g.tiling.promotes and term == 0 else 1)
+            continues = k_step if g.tiling.promotes and term is terms[0] else 1
+            g.mma(sums, a[term.a], b[term.b], continues=continues, negated=term.is_negated(g.plan.product.conjugated))
     g.add(AsyncCommit, "commit_mma", queue="mma")
 
 
-def _tiles(g: KernelBuilder) -> AbstractContextManager[Extent]:
-    """Loops over this cluster's tiles."""
-    first = int_floor(g.symbol("block"), g.tiling.cluster_size)
-    return g.loop("tile", g.let("tiles", g.plan.tiles), start=first, step=g.symbol("clusters"))
+@contextmanager
+def _tiles(g: KernelBuilder) -> Iterator[Extent]:
+    """Loops over this cluster's tiles. Where those get ever shorter, every other round is dealt out backwards."""
+    first, clusters = int_floor(g.symbol("block"), g.tiling.cluster_size), g.symbol("clusters")
+    with g.loop("tile", tiles := g.let("tiles", g.plan.tiles), start=first, step=clusters) as tile:
+        if g.plan.slope:
+            backwards = sympy.Min(tile - first + clusters, tiles) - 1 - first
+            tile = g.let("dealt_tile", IfExpr(sympy.Eq(CMod(int_floor(tile, clusters), 2), 0), tile, backwards))
+        yield tile
 
 
 def _block_corner(g: KernelBuilder, tile: Extent) -> Pair:

@@ -1,6 +1,7 @@
 """Tensor-core matrix products as DaCe graphs. Importing registers the implementation "MMA" and changes no default."""
 
 from sdfg_mma.arch import GpuArch, MmaInstruction, MmaTiling, get_arch
+from sdfg_mma.blas import symm, symv, trmm
 from sdfg_mma.emulator import Emulator
 from sdfg_mma.errors import MmaError
 from sdfg_mma.expansions.blocks import (
@@ -53,5 +54,8 @@ __all__ = [
     "k_loops",
     "optimize",
     "rank_tilings",
+    "symm",
+    "symv",
+    "trmm",
     "tune",
 ]

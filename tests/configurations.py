@@ -202,6 +202,20 @@ CONFIGURATIONS |= {
         "sm_90", "RCR", "int8", "int32", "streaming.A.k.32x4.int32", {"k_warps": 2, "k_depth": 256, "k_parts": 5}
     ),
 }
+CONFIGURATIONS |= {
+    "complex128": Configuration(
+        "sm_90", "RRR", "complex128", "complex128", (16, 8, 4), _PIPELINED | {"wave_tile": (2, 4), "warps": (4, 2)}
+    ),
+    "complex64": Configuration(
+        "sm_90",
+        "RCR",
+        "complex64",
+        "complex64",
+        f"complex.{_WGMMA}m64n128k16.f32.bf16.bf16",
+        _LARGE_TILE | {"planes": (6, 6), "k_depth": 16},
+        packs=True,
+    ),
+}
 
 
 class Operands:

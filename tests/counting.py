@@ -7,6 +7,7 @@ _SIGNS = {
     "pipelined": ("bar.sync", "ld.shared|ldmatrix", "mma.sync|fma|mad|mul"),
     "direct": ("ld.global", "mma.sync|fma|mad|mul"),
     "vector": ("shfl.sync.bfly",),
+    "symmetric": ("shfl.sync.bfly",),
 }
 
 

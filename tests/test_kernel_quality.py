@@ -91,7 +91,7 @@ def test_tiles_are_loaded_once_in_whole_sectors_and_meet_no_bank_conflict(arch, 
             "int8",
             "int8_ampere",
         ),
-        *("float64", "float64_k8", "float64_ampere", "fp8", "fp8_ada", "float16_turing"),
+        *("float64", "float64_k8", "float64_ampere", "fp8", "fp8_ada", "float16_turing", "complex128", "complex64"),
     ],
 )
 def test_no_type_meets_a_bank_conflict(name):

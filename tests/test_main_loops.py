@@ -26,7 +26,12 @@ def mma_count(tiling, sizes, k_blocks):
     """Warp-level executions: every tile of the grid, its overhang included, runs the whole K loop."""
     tiles = math.prod(-(-size // side) for size, side in zip(sizes, tiling.cluster_shape, strict=False))
     warps = tiling.cluster_size * tiling.tile_waves * tiling.instruction.threads // 32
-    return tiles * warps * math.prod(tiling.wave_tile) * len(tiling.terms) * tiling.k_steps * k_blocks
+    return tiles * warps * math.prod(tiling.wave_tile) * len(tiling.terms) * issued(tiling) * tiling.k_steps * k_blocks
+
+
+def issued(tiling):
+    """The real instructions in one of the tiling's."""
+    return 4 if tiling.instruction.input_type == dace.complex128 else 1
 
 
 def kernels_for(configuration, sizes):
@@ -170,7 +175,7 @@ def test_no_lowering_holds_a_k_loop(name):
         assert all(re.fullmatch(r"\w+ < \d+", bound) for bound in re.findall(r"\bfor \([^;]*; ([^;]*);", code))
     spelling = tiling.instruction.ptx if tiling.instruction.tensor_cores else "multiply_add"
     mma = next(code for code in codes if spelling in code)
-    assert mma.count(spelling) == 1 or not tiling.instruction.tensor_cores
+    assert mma.count(spelling) == issued(tiling) or not tiling.instruction.tensor_cores
     assert tuple(map(int, re.findall(r"\bfor \([^;]*; \w+ < (\d+);", mma))) == tiling.wave_tile
 
 

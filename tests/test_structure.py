@@ -26,6 +26,7 @@ LAYERS = [
     "fusion",
     "passes",
     "runtime",
+    "blas",
 ]
 
 

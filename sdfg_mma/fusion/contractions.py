@@ -48,6 +48,8 @@ class Recognition:
             raise Unfusable(f"it reads {result.name} while it adds to that")
         if term.tensors[2:] and symbols_of([term.factor]).keys() & scope.state.sdfg.arrays.keys():
             raise Unfusable("three or more operands take no scalar argument as a factor")
+        if term.tensors[2:] and any(term.conjugated):
+            raise Unfusable("it conjugates one of three or more operands")
         return cls(scope, statement, term, scope.read_again(result))
 
     def apply(self) -> nodes.Node:
@@ -59,12 +61,14 @@ class Recognition:
         return node
 
     def _add_product(self, adds: bool) -> nodes.Node:
-        (result,), (a, b) = self.statement.results, self.term.tensors
+        (result,), (a, b), (left, right) = self.statement.results, self.term.tensors, self.term.conjugated
         if len(result.own_indices) > 1 and result.own_indices[-1] not in b.indices:
-            a, b = b, a  # so that the result is row-major
+            a, b, left, right = b, a, right, left  # so that the result is row-major
         factors, sums = (self.term.factor, sympy.Integer(adds)), common_type(a.dtype, b.dtype, result.dtype)
         addend, debuginfo = self.before if adds else None, self.statement.nodes[0].debuginfo
-        work = Contraction(self.statement.label, a, b, result, addend, *factors, sums, debuginfo, {})
+        work = Contraction(
+            self.statement.label, a, b, result, addend, *factors, sums, debuginfo, {}, conjugated=(left, right)
+        )
         return FusedProduct.add(self.scope.state, work.noting("contraction", REORDERS))
 
     def _add_einsum(self, adds: bool) -> nodes.Node:

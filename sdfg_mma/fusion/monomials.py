@@ -1,14 +1,14 @@
 """Telling whether an elementwise program only multiplies its operands."""
 
 import ast
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dace
 import numpy as np
 import sympy
 
-from sdfg_mma.arch.types import holds, is_element_type, is_integer
+from sdfg_mma.arch.types import holds, is_complex, is_element_type, is_integer
 from sdfg_mma.fusion.scope import Scope, Unfusable
 from sdfg_mma.product.elementwise import Elementwise, Step, position
 from sdfg_mma.product.extents import symbols_of
@@ -23,16 +23,30 @@ class Monomial:
     factor: sympy.Expr = sympy.S.One
     tensors: tuple[Tensor, ...] = ()
     roundings: frozenset[dace.typeclass] = frozenset()  # the types that held a product of a tensor
+    conjugated: tuple[bool, ...] = ()  # for each tensor
 
     def __mul__(self, other: "Monomial") -> "Monomial":
-        return Monomial(self.factor * other.factor, self.tensors + other.tensors, self.roundings | other.roundings)
+        tensors, conjugated = self.tensors + other.tensors, self.conjugated + other.conjugated
+        return Monomial(self.factor * other.factor, tensors, self.roundings | other.roundings, conjugated)
+
+    def conjugate(self) -> "Monomial":
+        if not self.factor.is_number and (
+            self.factor.has(sympy.I) or any(map(is_complex, symbols_of([self.factor]).values()))
+        ):
+            raise Unfusable("it conjugates a complex factor")
+        flags = (
+            is_complex(tensor.dtype) and not flag for tensor, flag in zip(self.tensors, self.conjugated, strict=True)
+        )
+        return replace(
+            self, factor=self.factor.conjugate() if self.factor.is_number else self.factor, conjugated=tuple(flags)
+        )
 
     def as_type(self, dtype: dace.typeclass) -> "Monomial":
         if self.tensors:
             if not all(holds(dtype, tensor.dtype) for tensor in self.tensors):
                 raise Unfusable("it narrows an operand")
             is_copy = self.factor == 1 and len(self.tensors) == 1
-            return Monomial(self.factor, self.tensors, self.roundings if is_copy else self.roundings | {dtype})
+            return self if is_copy else replace(self, roundings=self.roundings | {dtype})
         if self.factor.is_number:
             plain = int if self.factor.is_Integer else float if self.factor.is_real else complex
             with np.errstate(all="ignore"):
@@ -59,7 +73,7 @@ def monomial_of(program: Elementwise, scope: Scope) -> Monomial:
 def _loaded(tensor: Tensor, scope: Scope) -> Monomial:
     if may_be_factor(scope.state.sdfg, tensor.name) and not scope.uses.is_written(tensor.name):
         return Monomial(dace.symbol(tensor.name, tensor.dtype))
-    return Monomial(tensors=(tensor,))
+    return Monomial(tensors=(tensor,), conjugated=(False,))
 
 
 def _evaluated(expression: ast.expr, step: Step, values: dict[int, Monomial]) -> Monomial:
@@ -84,6 +98,8 @@ def _evaluated(expression: ast.expr, step: Step, values: dict[int, Monomial]) ->
             is_floating = top.tensors and not any(is_integer(tensor.dtype) for tensor in top.tensors)
             if is_floating and not bottom.tensors and bottom.factor.is_number and bottom.factor != 0:
                 return top * Monomial(_number(1 / complex(bottom.factor)))
+        case ast.Call(func=ast.Name(id="conj"), args=[argument], keywords=[]):
+            return part(argument).conjugate()
         case ast.Call(func=ast.Attribute(value=ast.Name(id="dace"), attr=name), args=[argument], keywords=[]):
             if isinstance(dtype := getattr(dace, name, None), dace.typeclass) and is_element_type(dtype):
                 return part(argument).as_type(dtype)

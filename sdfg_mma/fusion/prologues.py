@@ -1,4 +1,4 @@
-"""Folding what prepares A or B into the product: transposes, factors and widening casts."""
+"""Folding what prepares A or B into the product: transposes, conjugations, factors and widening casts."""
 
 import dataclasses
 import functools
@@ -41,7 +41,10 @@ def fuse_prologue(flow: Flow, product: ProductStatement, *, only_moves: bool = F
 
 def _folded(flow: Flow, product: ProductStatement, role: str, producer: MapStatement) -> Contraction:
     work, (result,), term = product.work, producer.results, monomial_of(producer.program, flow.scope)
-    operand = work.tensors[role]
+    operand, side = work.tensors[role], "ab".index(role)
+    conjugates = any(term.conjugated)
+    term = term.conjugate() if work.conjugated[side] else term
+    flags = dict(zip(map(id, term.tensors), term.conjugated, strict=True))
     scalars = [tensor for tensor in term.tensors if not tensor.own_indices]
     if len(term.tensors) - len(scalars) != 1:
         raise Unfusable("it is no transpose, scaling or widening of one operand")
@@ -53,16 +56,22 @@ def _folded(flow: Flow, product: ProductStatement, role: str, producer: MapState
     is_scaled = term.factor != 1 or scalars
     if is_scaled and (is_integer(source.dtype) or symbols_of([term.factor]).keys() & flow.varying):
         raise Unfusable("it scales integers, which may wrap, or its factor changes between iterations")
+    if is_scaled and work.triangles[side]:
+        raise Unfusable(f"it scales a {work.triangles[side]} matrix; pass alpha instead")
+    if any(flags[id(scalar)] for scalar in scalars):
+        raise Unfusable("it conjugates a complex factor")
     for tensor in term.tensors:
         flow.check_unchanged(tensor, until=product)
 
     moved = operand.within(source, [None if index is None else result.indices.index(index) for index in source.indices])
     folded = dataclasses.replace(work.with_tensors(work.tensors | {role: moved}), alpha=work.alpha * term.factor)
     folded = dataclasses.replace(folded, accumulator_type=Arithmetic.of(work).sums)
+    conjugated = (flags[id(source)], work.conjugated[1]) if role == "a" else (work.conjugated[0], flags[id(source)])
+    folded = dataclasses.replace(folded, conjugated=conjugated)
     folded = functools.reduce(_scaled_by, scalars, folded)
     if folded.epilogue and clash_in(folded):
         raise Unfusable(f"the product would overwrite {source.name} while it still needs that")
-    name = f"{'cast' if producer.program.steps else producer.label} of {role.upper()}"
+    name = f"{'conjugate' if conjugates else 'cast' if producer.program.steps else producer.label} of {role.upper()}"
     return folded.noting("alpha" if is_scaled else name, REORDERS)
 
 

@@ -7,6 +7,7 @@ from sdfg_mma.nodes.arithmetic import (
     FragmentFill,
     FragmentLaneSum,
     FragmentScale,
+    FragmentTranspose,
 )
 from sdfg_mma.nodes.barriers import (
     AwaitPreviousKernel,
@@ -36,6 +37,7 @@ from sdfg_mma.nodes.roles import Elect, SetRegisters, WaveIndex
 from sdfg_mma.nodes.tile_copies import TileLoad, TileStore
 from sdfg_mma.nodes.tma import TensorMapPrefetch, TmaLoad, TmaStore
 from sdfg_mma.product.fused import FusedProduct, ProductChain
+from sdfg_mma.product.structured import Symm, Symv, Trmm
 
 __all__ = [
     "AlignmentTest",
@@ -59,6 +61,7 @@ __all__ = [
     "FragmentMma",
     "FragmentScale",
     "FragmentStore",
+    "FragmentTranspose",
     "FusedProduct",
     "IndexLoad",
     "PatchCopy",
@@ -66,6 +69,8 @@ __all__ = [
     "ProductCheck",
     "SetRegisters",
     "SmCount",
+    "Symm",
+    "Symv",
     "Synchronize",
     "TensorMapEncode",
     "TensorMapPrefetch",
@@ -74,6 +79,7 @@ __all__ = [
     "TileStore",
     "TmaLoad",
     "TmaStore",
+    "Trmm",
     "VariantChoice",
     "WaveIndex",
     "Workspace",

@@ -103,6 +103,9 @@ class MatrixBlock(Block):
     def matrix(self, site: Site) -> Matrix:
         return Matrix.of(site.sdfg, site.memlet(self.matrix_connector), (*self.axes,) or None)
 
+    def addressing(self, site: Site) -> Addressing:
+        return Addressing(self.matrix_connector, self.matrix(site))
+
     def check_window(self, site: Site, shape: tuple[int, int]) -> None:
         for extent, wanted, clipped in zip(self.matrix(site).shape, shape, self.clips, strict=True):
             fits = not (extent.is_number and extent > wanted) if clipped else provably_equal(extent, wanted)

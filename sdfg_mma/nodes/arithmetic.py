@@ -1,4 +1,4 @@
-"""Elementwise work on accumulator fragments."""
+"""Work on fragments that stays within registers."""
 
 import sympy
 from dace import properties
@@ -58,8 +58,16 @@ class FragmentAdd(_Elementwise):
 
     reads = ("_left", "_right")
 
+    component = properties.Property(
+        dtype=int, default=None, allow_none=True, desc="A real _right is added to the real (0) or imaginary (1) parts"
+    )
+
+    def takes_any_type(self, connector: str) -> bool:
+        return connector == "_right" and self.component is not None
+
     def formula(self, *operands: str) -> str:
-        return f"sdfg_mma::add({', '.join(operands)})"
+        function = "add" if self.component is None else f"add_to_component<{self.component}>"
+        return f"sdfg_mma::{function}({', '.join(operands)})"
 
 
 @properties.make_properties
@@ -106,3 +114,28 @@ class FragmentDoubt(FragmentBlock):
         sums = self.fragments(site, "_fragments")
         test = f"_result |= sdfg_mma::is_doubtful({sums.element('_fragments', VALUE)});"
         return "\n".join(["_result = 0;", unrolled(VALUE, sums.values, test)])
+
+
+@properties.make_properties
+class FragmentTranspose(FragmentBlock):
+    """_result = one fragment, transposed. Its layout is the other's transpose, so no value changes its thread."""
+
+    reads = ("_fragments",)
+    writes = ("_result",)
+
+    def role_at(self, connector: str) -> str | None:
+        return self.operand if connector == "_result" else None
+
+    def check(self, site: Site) -> None:
+        super().check(site)
+        source, result = (self.fragments(site, connector) for connector in ("_fragments", "_result"))
+        site.require(source.grid == result.grid == (1, 1), "it takes one fragment at a time")
+        for writer, role in self.writers(site, source.name):
+            is_transpose = role and writer.record.layout(role).transposed() == self.layout(result)
+            site.require(is_transpose, f"the layout of {source.name} must be the transpose of its own")
+
+    def lower(self, site: Site) -> str:
+        source, result = (self.fragments(site, connector) for connector in ("_fragments", "_result"))
+        return unrolled(
+            VALUE, result.values, f"{result.element('_result', VALUE)} = {source.element('_fragments', VALUE)};"
+        )

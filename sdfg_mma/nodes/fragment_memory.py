@@ -8,10 +8,11 @@ from dace.symbolic import bitwise_xor
 from sdfg_mma.arch.fragment_layout import COLUMNS, LANE, MOVE, REGISTER_BYTES, VALUE, MatrixMoves
 from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES, WIDEST_SWIZZLE
-from sdfg_mma.arch.types import holds
+from sdfg_mma.arch.types import component_type, holds
 from sdfg_mma.codegen.printing import inline_ptx, narrow, placeholders, unrolled
 from sdfg_mma.nodes.addressing import Addressing, MatrixBlock, declare_position
 from sdfg_mma.nodes.block import Site, Storage
+from sdfg_mma.nodes.forms import FormedRead
 from sdfg_mma.nodes.fragments import FragmentBlock, Fragments
 from sdfg_mma.nodes.wide_lines import WideLines
 
@@ -39,7 +40,7 @@ class _FragmentTransfer(FragmentBlock, MatrixBlock):
         self.check_window(site, self.layout(self.fragments(site, "_fragments")).shape)
 
     def lower(self, site: Site) -> str:
-        memory = Addressing("_matrix", self.matrix(site))
+        memory = self.addressing(site)
         fragments = self.fragments(site, "_fragments")
         transfer = self.transfer(fragments, memory)
         if self.wide and self.operand == "Y" and (lines := WideLines.of(self, fragments, memory)):
@@ -72,7 +73,7 @@ def _moved_values(fragments: Fragments, moves: MatrixMoves, element_bytes: int) 
 
 
 @properties.make_properties
-class FragmentLoad(_FragmentTransfer):
+class FragmentLoad(_FragmentTransfer, FormedRead):
     """_fragments = _matrix, with zeros for whatever lies beyond a clipped window. A and B may only be widened."""
 
     reads = ("_matrix",)
@@ -81,22 +82,28 @@ class FragmentLoad(_FragmentTransfer):
     plane = properties.Property(
         dtype=int, default=None, allow_none=True, desc="Which bfloat16 term of each value to load"
     )
+    component = properties.Property(
+        dtype=int, default=None, allow_none=True, desc="Whether to load the real (0) or the imaginary (1) parts"
+    )
     in_vectors = properties.Property(
         dtype=bool, default=False, desc="Whether lines are contiguous and start on 16 bytes"
     )
 
     def check(self, site: Site) -> None:
         super().check(site)
-        found, own = site.desc("_matrix").dtype, self.record.element_type(self.operand)
+        found, own = self.matrix(site).dtype, self.record.element_type(self.operand)
+        found = found if self.component is None else component_type(found)
+        fits = holds(own, found) or component_type(own) == dace.float64
         if self.plane is not None:
             site.require_type("_fragments", dace.bfloat16)
-        elif self.operand != "Y" and self.record.tensor_cores and not (holds(own, found) or own == dace.float64):
+        elif self.operand != "Y" and self.record.tensor_cores and not fits:
             site.require_type("_matrix", own)
-        is_plain = self.plane is None and not any(self.clips)
-        site.require(is_plain or not self.in_vectors, "a clipped or split window cannot be loaded in vectors")
+        is_plain = self.plane is None and self.component is None and not (self.form or any(self.clips))
+        site.require(is_plain or not self.in_vectors, "a clipped, split or formed window cannot be loaded in vectors")
 
     def transfer(self, fragments: Fragments, memory: Addressing) -> str:
-        if fragments.desc.dtype == memory.matrix.dtype and (moves := self._matrix_moves(fragments, memory)):
+        is_copy = fragments.desc.dtype == memory.matrix.dtype and not self.component
+        if is_copy and (moves := self._matrix_moves(fragments, memory)):
             return self._load_matrices(fragments, memory, moves)
         if self.in_vectors:
             return self._load_vectors(fragments, memory)
@@ -106,6 +113,8 @@ class FragmentLoad(_FragmentTransfer):
         # Along an axis without a stride, every line is the first. Unmasked, the compiler loads it once.
         if inside := self.inside(tuple(axis for axis in (0, 1) if not self.wide or memory.matrix.strides[axis] != 0)):
             element = f"({inside} ? {element} : sdfg_mma::convert<{memory.matrix.dtype.ctype}>(0.0f))"
+        if self.component is not None:
+            element = f"sdfg_mma::component({element}, {self.component})"
         if self.plane is None:
             value = self._converted(element, fragments)
             return self._each_value(fragments, f"{fragments.element('_fragments', VALUE)} = {value};")

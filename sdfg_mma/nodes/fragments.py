@@ -1,6 +1,7 @@
 """Fragments as they lie in a register container, and the blocks that work on them."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import dace
@@ -109,15 +110,16 @@ class FragmentBlock(WaveBlock):
         if connector in self.reads:
             self._check_writers(site, memlet.data, role)
 
-    def _check_writers(self, site: Site, name: str, role: str) -> None:
+    def writers(self, site: Site, name: str) -> Iterator[tuple["FragmentBlock", str | None]]:
         """Registers carry no tag, so their role and layout are those of the blocks that write them."""
-        for state in site.sdfg.states():
-            for edge in state.edges():
-                writer = edge.src
-                if edge.data.data == name and isinstance(writer, FragmentBlock):
-                    written = writer.role_at(edge.src_conn)
-                    site.require(written == role, f"{name} has role {written} in {writer}; here it must have {role}")
-                    site.require(
-                        writer.record.layout(role) == self.record.layout(role),
-                        f"{name} has the layout of {writer.record}; load it for {self.record}",
-                    )
+        for edge in (edge for state in site.sdfg.states() for edge in state.edges()):
+            if edge.data.data == name and isinstance(edge.src, FragmentBlock):
+                yield edge.src, edge.src.role_at(edge.src_conn)
+
+    def _check_writers(self, site: Site, name: str, role: str) -> None:
+        for writer, written in self.writers(site, name):
+            site.require(written == role, f"{name} has role {written} in {writer}; here it must have {role}")
+            site.require(
+                writer.record.layout(role) == self.record.layout(role),
+                f"{name} has the layout of {writer.record}; load it for {self.record}",
+            )

@@ -4,9 +4,10 @@ import dace
 import sympy
 from dace import properties
 
-from sdfg_mma.arch.fragment_layout import REGISTER_BYTES
+from sdfg_mma.arch.fragment_layout import LANE, REGISTER_BYTES
 from sdfg_mma.arch.instructions import K_AXES
-from sdfg_mma.arch.types import is_integer
+from sdfg_mma.arch.terms import terms_of
+from sdfg_mma.arch.types import is_complex, is_integer
 from sdfg_mma.codegen.internals import DYNAMIC_SHARED_MEMORY
 from sdfg_mma.codegen.printing import inline_ptx, narrow, placeholders, unrolled
 from sdfg_mma.nodes.addressing import Addressing
@@ -17,6 +18,7 @@ from sdfg_mma.product.matrix import Matrix
 _DOWN, _ACROSS = sympy.symbols("_down _across", integer=True, nonnegative=True)
 _K_AXES = {f"_{role.lower()}": axis for role, axis in K_AXES.items()}
 _CONSTRAINTS = {dace.float32: "f", dace.float64: "d", dace.int32: "r"}
+_SIGN_BITS = {dace.bfloat16: 0x80008000, dace.float32: 0x80000000}  # in a register
 
 
 @properties.make_properties
@@ -33,6 +35,13 @@ class FragmentMma(FragmentBlock):
         default=None, allow_none=True, desc="The variable of the loop that adds up these products, one after the other"
     )
     continues = properties.SymbolicProperty(default=1, desc="Where this is 0, wgmma ignores _accumulators")
+    negated = properties.Property(dtype=bool, default=False, desc="Whether the product is subtracted instead")
+    conjugate_a = properties.Property(dtype=bool, default=False, desc="Whether complex values of _a are conjugated")
+    conjugate_b = properties.Property(dtype=bool, default=False, desc="Whether complex values of _b are conjugated")
+    triangle = properties.Property(
+        dtype=str, default="", choices=["", "lower", "upper"], desc="The only part of _a that counts"
+    )
+    diagonal = properties.SymbolicProperty(default=0, desc="The column of _a in whose first row that triangle ends")
 
     def role_at(self, connector: str) -> str | None:
         if connector in _K_AXES:
@@ -57,15 +66,23 @@ class FragmentMma(FragmentBlock):
                 shape = self._shared_operand(site, connector).shape
             site.require(shape == wanted, f"{connector} has shape {shape}; the accumulators need {wanted}")
         site.require(record.reads_shared_memory or self.continues == 1, "only wgmma can ignore its accumulators")
+        site.require(record.components == 1, f"{record} takes one component at a time; use {record.issued}")
+        site.require(not self.triangle or not record.tensor_cores, "tensor cores cannot leave out a triangle")
+        can_negate = record.tensor_cores and record.input_type in _SIGN_BITS
+        site.require(can_negate or not self.negated, "only bfloat16 and TF32 instructions can subtract")
         if record.reads_shared_memory:
             in_place = site.memlet("_accumulators").data == result.name
             in_place = in_place and self.fragments(site, "_accumulators").start == result.start
             site.require(in_place, "wgmma accumulates in place; connect the same fragments on both sides")
 
     def lower(self, site: Site) -> str:
-        down, across = self.fragments(site, "_result").grid
-        one = self._wgmma if self.record.reads_shared_memory else self._mma if self.record.tensor_cores else self._plain
-        return unrolled(_DOWN, down, unrolled(_ACROSS, across // self.record.accumulator_blocks, one(site)))
+        record, (down, across) = self.record, self.fragments(site, "_result").grid
+        one = self._complex_mma if is_complex(record.input_type) else self._mma
+        one = self._wgmma if record.reads_shared_memory else one if record.tensor_cores else self._plain
+        lane = [self.declare_lane()] if self.triangle else []
+        return "\n".join(
+            [*lane, unrolled(_DOWN, down, unrolled(_ACROSS, across // record.accumulator_blocks, one(site)))]
+        )
 
     def _values(self, site: Site, connector: str) -> list[str]:
         """Those that one instruction works on."""
@@ -78,27 +95,50 @@ class FragmentMma(FragmentBlock):
         """The same as operands of an asm statement."""
         values, dtype = self._values(site, connector), site.desc(connector).dtype
         if connector in _K_AXES and dtype.bytes <= REGISTER_BYTES:
-            return [f'"r"(sdfg_mma::pack(&{value}))' for value in values[:: REGISTER_BYTES // dtype.bytes]]
+            sign = f" ^ {_SIGN_BITS[dtype]:#x}u" if self.negated and connector == "_a" else ""
+            return [f'"r"(sdfg_mma::pack(&{value}){sign})' for value in values[:: REGISTER_BYTES // dtype.bytes]]
         return [f'"{access}{_CONSTRAINTS[dtype]}"({value})' for value in values]
 
     def _plain(self, site: Site) -> str:
         """Every thread holds the factors of its own sums."""
-        a, b = (
-            {self.record.layout(role).position(0, i): value for i, value in enumerate(self._values(site, connector))}
-            for role, connector in (("A", "_a"), ("B", "_b"))
+        record, values = (
+            self.record,
+            {connector: self._values(site, connector) for connector in (*self.reads, *self.writes)},
         )
+        a, b = ({record.layout(role).position(0, i): i for i in range(record.layout(role).values)} for role in "AB")
+        for connector, flag in (("_a", self.conjugate_a), ("_b", self.conjugate_b)):
+            values[connector] = [f"sdfg_mma::conjugate({value})" if flag else value for value in values[connector]]
         statements = []
-        for i, (result, total) in enumerate(
-            zip(*(self._values(site, c) for c in ("_result", "_accumulators")), strict=True)
-        ):
-            row, column = self.record.y.position(0, i)
-            for k in (k for own_row, k in a if own_row == row):
-                total = f"sdfg_mma::multiply_add({a[row, k]}, {b[k, column]}, {total})"
+        for i, (result, total) in enumerate(zip(values["_result"], values["_accumulators"], strict=True)):
+            row, column = record.y.position(0, i)
             statements.append(f"{result} = {total};")
+            for k in (k for own_row, k in a if own_row == row):
+                factors = f"{values['_a'][a[row, k]]}, {values['_b'][b[k, column]]}"
+                statements.append(f"{self._guard(a[row, k])}{result} = sdfg_mma::multiply_add({factors}, {result});")
         return "\n".join(statements)
 
+    def _guard(self, value: int) -> str:
+        if not self.triangle:
+            return ""
+        row, column = self.record.layout("A").position(LANE, value)
+        last = f"int{narrow(self.record.m * _DOWN + row)} + int{narrow(self.diagonal)}"
+        return f"if (int{narrow(column)} {'<=' if self.triangle == 'lower' else '>='} {last}) "
+
     def _mma(self, site: Site) -> str:
-        vectors = [self._registers(site, "_result", "="), *(self._registers(site, name) for name in self.reads)]
+        return self._issue(self._registers(site, "_result", "="), *(self._registers(site, name) for name in self.reads))
+
+    def _complex_mma(self, site: Site) -> str:
+        results, totals = self._values(site, "_result"), self._values(site, "_accumulators")
+        statements = [f"{result} = {total};" for result, total in zip(results, totals, strict=True)]
+        for term in terms_of((2, 2), components=2):
+            sign = "-" if term.is_negated((self.conjugate_a, self.conjugate_b)) else ""
+            a = [f'"d"({sign}sdfg_mma::component({value}, {term.a}))' for value in self._values(site, "_a")]
+            b = [f'"d"(sdfg_mma::component({value}, {term.b}))' for value in self._values(site, "_b")]
+            sums = [f"sdfg_mma::component_at({result}, {term.component})" for result in results]
+            statements.append(self._issue([f'"=d"({one})' for one in sums], a, b, [f'"d"({one})' for one in sums]))
+        return "\n".join(statements)
+
+    def _issue(self, *vectors: list[str]) -> str:
         text = ", ".join(placeholders(sum(map(len, vectors[:i])), len(vector)) for i, vector in enumerate(vectors))
         inputs = [operand for vector in vectors[1:] for operand in vector]
         return inline_ptx(f"{self.record.ptx} {text};", vectors[0], inputs, ordered=False)
@@ -115,7 +155,8 @@ class FragmentMma(FragmentBlock):
             transposes.append(int(memory.tile.contiguous_axis != _K_AXES[connector]))
         outputs = self._registers(site, "_result", "+")
         count = len(outputs)
-        options = [] if is_integer(record.input_type) else [1, 1, *([] if record.needs_k_major else transposes)]
+        scales = -1 if self.negated else 1, 1
+        options = [] if is_integer(record.input_type) else [*scales, *([] if record.needs_k_major else transposes)]
         operands = ", ".join([placeholders(0, count), f"%{count}", f"%{count + 1}", "continues", *map(str, options)])
         text = f"{{ .reg .pred continues; setp.ne.b32 continues, %{count + 2}, 0; {record.ptx} {operands}; }}"
         inputs = [*descriptors, f'"r"(int{narrow(self.continues)})']

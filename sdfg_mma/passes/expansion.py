@@ -95,6 +95,11 @@ class Expansion:
         )
         body, thread_symbol = block_graph(plan) if inside else (host_graph(plan, variants), "")
         (check,) = checks_in(body)
+        remarks += [
+            f"{role} is {triangle}"
+            for role, triangle in zip(("the left factor", "the right factor"), flat.contraction.triangles, strict=True)
+            if triangle
+        ]
         campaign.sign(
             check, flat.contraction, node, [remark_on(arch, flat.product, plan.tiling), *remarks, *flat.remarks]
         )

@@ -6,6 +6,7 @@ from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.product.extents import exact, provably_multiple
+from sdfg_mma.product.forms import Formed, Nibbles
 from sdfg_mma.product.layout import may_be_one
 from sdfg_mma.product.matrix import Matrix
 
@@ -22,6 +23,8 @@ class Aligned(enum.Enum):
 
 def alignment(matrix: Matrix) -> Aligned:
     """Whether its lines are contiguous and start on 16 bytes."""
+    if isinstance(matrix, Formed):
+        return _alignment_of_pairs(matrix)
     axis, width = matrix.layout.contiguous_axis, VECTOR_BYTES // matrix.dtype.bytes
     steps = [exact(matrix.desc.strides[outer]) for outer in matrix.batch_axes]
     steps += [matrix.strides[1 - axis]] if matrix.shape[1 - axis] != 1 else []
@@ -33,9 +36,21 @@ def alignment(matrix: Matrix) -> Aligned:
     return Aligned.ALWAYS if certain else Aligned.SOMETIMES
 
 
+def _alignment_of_pairs(matrix: Formed) -> Aligned:
+    """Of all forms only whole bytes of two neighbours along K lie in memory as they are read."""
+    form = matrix.form
+    if not isinstance(form, Nibbles) or form.axis != form.paired_axis:
+        return Aligned.NEVER
+    depth, stored = exact(matrix.extents[form.axis]), alignment(matrix.stored)
+    if provably_multiple(depth, 2):
+        return stored
+    return Aligned.NEVER if depth.is_number or stored == Aligned.NEVER else Aligned.SOMETIMES
+
+
 def readable_in_place(matrix: Matrix, role: str, tiling: MmaTiling) -> Aligned:
     instruction = tiling.instruction
     wrong_major = instruction.needs_k_major and matrix.layout.contiguous_axis != K_AXES[role]
-    if matrix.dtype != instruction.element_type(role) or wrong_major or len(matrix.batch_axes) > TMA_BATCH_AXES:
+    converted = matrix.dtype != instruction.element_type(role) or instruction.components > 1
+    if converted or wrong_major or len(matrix.batch_axes) > TMA_BATCH_AXES:
         return Aligned.NEVER
     return alignment(matrix)

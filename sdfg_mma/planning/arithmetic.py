@@ -6,13 +6,24 @@ from dataclasses import dataclass
 import dace
 
 from sdfg_mma.arch.gpus import GpuArch
-from sdfg_mma.arch.instructions import MmaInstruction, scalar
+from sdfg_mma.arch.instructions import MmaInstruction, on_complex, scalar
 from sdfg_mma.arch.tiling import MmaTiling
-from sdfg_mma.arch.types import common_type, holds, is_complex, is_element_type, is_integer, significant_bits
+from sdfg_mma.arch.types import (
+    NIBBLES,
+    common_type,
+    component_type,
+    holds,
+    is_complex,
+    is_element_type,
+    is_integer,
+    significant_bits,
+)
 from sdfg_mma.errors import MmaError, UnsupportedProduct
 from sdfg_mma.product.extents import symbols_of
 from sdfg_mma.product.product import Product
 from sdfg_mma.product.tensor import Contraction
+
+_FOR_COMPLEX = (dace.bfloat16, dace.float32, dace.float64)
 
 
 @dataclass(frozen=True)
@@ -26,7 +37,7 @@ class Arithmetic:
     @classmethod
     def of(cls, product: Product | Contraction) -> "Arithmetic":
         for matrix in filter(None, (product.a, product.b, product.addend, product.y)):
-            if not is_element_type(matrix.dtype):
+            if not is_element_type(matrix.desc.dtype):
                 raise UnsupportedProduct(f"{matrix.name} holds {matrix.dtype}; use a plain number type")
         sums = common_type(product.a.dtype, product.b.dtype, *filter(None, [product.accumulator_type]))
         wishes = [product.addend.dtype] if product.addend else []
@@ -49,7 +60,8 @@ class Arithmetic:
 
     def instructions(self, arch: GpuArch, precision: str) -> list[MmaInstruction]:
         """The fastest first. The last is always the scalar record."""
-        usable = [one for one in arch.instructions if self._planes(one) and (precision == "fast" or self._is_full(one))]
+        known = map(self._lifted, arch.instructions)
+        usable = [one for one in known if self._planes(one) and (precision == "fast" or self._is_full(one))]
 
         def cost(instruction: MmaInstruction) -> tuple[int, int, int]:
             terms = len(self.fitted(MmaTiling(instruction=instruction)).terms)
@@ -63,9 +75,19 @@ class Arithmetic:
 
     def fitted(self, tiling: MmaTiling) -> MmaTiling:
         """The tiling with as many planes as these types take."""
-        if (planes := self._planes(tiling.instruction)) is None:
+        instruction = self._lifted(tiling.instruction)
+        if (planes := self._planes(instruction)) is None:
             raise MmaError(f"{tiling.instruction} does not multiply {self}: take that type's instruction.")
-        return dataclasses.replace(tiling, planes=planes)
+        return dataclasses.replace(tiling, instruction=instruction, planes=planes)
+
+    @property
+    def unpacks(self) -> bool:
+        return self.a in NIBBLES or self.b in NIBBLES
+
+    def _lifted(self, instruction: MmaInstruction) -> MmaInstruction:
+        """For complex sums, a real instruction stands for the complex record that is made of it."""
+        serves = instruction.tensor_cores and not instruction.base and instruction.input_type in _FOR_COMPLEX
+        return on_complex(instruction) if serves and is_complex(self.sums) else instruction
 
     def _planes(self, instruction: MmaInstruction) -> tuple[int, int] | None:
         if instruction.accumulator_type != self.sums:
@@ -73,7 +95,7 @@ class Arithmetic:
         if not instruction.tensor_cores:
             return 1, 1
         a, b = _planes_for(self.a, instruction.input_type), _planes_for(self.b, instruction.b_type)
-        return (a, b) if a and b else None
+        return (instruction.components * a, instruction.components * b) if a and b else None
 
     def _is_full(self, instruction: MmaInstruction) -> bool:
         needed = max(significant_bits(self.a), significant_bits(self.b))
@@ -81,6 +103,7 @@ class Arithmetic:
 
 
 def _planes_for(operand: dace.typeclass, plane: dace.typeclass) -> int | None:
+    operand, plane = component_type(operand), component_type(plane)
     if holds(plane, operand) or plane == dace.float64:  # NumPy too rounds 64-bit integers
         return 1
     if plane == dace.bfloat16 and holds(dace.float32, operand):  # only it has the range of float32

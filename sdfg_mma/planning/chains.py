@@ -126,6 +126,8 @@ def moves_as_span(chain: Chain, tensor: Tensor, slot: Slot, *, gaps: bool) -> bo
 
 
 def _check_small(chain: Chain) -> None:
+    if any(triangle for link in chain.links for triangle in link.triangles):
+        raise UnsupportedProduct("it holds a triangular or symmetric matrix")
     for tensor in (tensor for link in chain.links for tensor in link.tensors.values()):
         extents = [tensor.extent(index) for index in chain.inner_indices(tensor)]
         if not all(extent.is_number and extent > 0 for extent in extents):

@@ -121,7 +121,7 @@ def _loaded_bytes(tiling: MmaTiling, size: Size) -> Number:
     """By one block for one K block. The overhang of a tile is not read, and a cluster shares its loads."""
     (rows, columns), (down, across), (a_planes, b_planes) = tiling.block_shape, tiling.cluster, tiling.planes
     lines = least(rows // across, size.m) * a_planes + least(columns // down, size.n) * b_planes
-    return lines * (tiling.k_depth * tiling.instruction.input_type.bytes)
+    return lines * tiling.line_bytes
 
 
 def _issue_cycles(arch: GpuArch, tiling: MmaTiling) -> int:
@@ -130,13 +130,13 @@ def _issue_cycles(arch: GpuArch, tiling: MmaTiling) -> int:
     if not instruction.tensor_cores:
         rate = WARP * 4 // max(1, element // 4)
     else:
-        rate = arch.half_rate // 16 if element == 8 else 2 * arch.half_rate // element
+        rate = {8: arch.half_rate // 16, 16: arch.half_rate // 64}.get(element, 2 * arch.half_rate // element)
     multiplying = math.prod(tiling.block_shape) * tiling.k_depth * len(tiling.terms) // max(1, rate)
     if instruction.reads_shared_memory:  # each instruction reads its own operands
         lines = math.prod(tiling.wave_tile) * (instruction.m + instruction.n) * len(tiling.terms)
     else:
         lines = (rows * tiling.planes[0] + columns * tiling.planes[1]) * tiling.is_tuned
-    return max(multiplying, tiling.tile_waves * lines * tiling.k_depth * element // _SHARED_RATE)
+    return max(multiplying, tiling.tile_waves * lines * tiling.line_bytes // _SHARED_RATE)
 
 
 def _store_cycles(tiling: MmaTiling, size: Size) -> int:

@@ -47,7 +47,7 @@ def size_of(arch: GpuArch, product: Product, probe: Probe = LARGE_PROBE) -> Size
     """On the flagship card, with the probe's values for whatever has no constant bound."""
     m, n, k, count = map(likely, (product.m, product.n, product.k, product.count), probe)
     a, b = (likely(operand.count, count) * operand.dtype.bytes for operand in (product.a, product.b))
-    return Size(m, n, k, count, (a * m + b * n) * k, arch.sm_count, product.result_type.bytes)
+    return Size(m, n, k, count, int((a * m + b * n) * k), arch.sm_count, product.result_type.bytes)
 
 
 def rank(arch: GpuArch, product: Product, wishes: Wishes, *, only_direct: bool = False) -> Ranking:

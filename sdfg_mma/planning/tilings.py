@@ -10,7 +10,8 @@ from typing import Any
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.instructions import K_AXES, WARP, MmaInstruction, streaming
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
-from sdfg_mma.arch.tiling import PIPELINED, VECTOR, MmaTiling
+from sdfg_mma.arch.tiling import PIPELINED, SYMMETRIC, VECTOR, MmaTiling
+from sdfg_mma.arch.types import is_complex
 from sdfg_mma.errors import MmaError
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.planning.cost import MOST_PARTS
@@ -29,6 +30,8 @@ _PIPELINED_SHAPES = (  # of a wave tile, and the warps of a block
     ((32, 32), (2, 2)),
     ((16, 16), (2, 2)),
 )
+_FOR_COMPONENTS = (((16, 16), (4, 2)),)  # their planes leave no registers for a larger wave tile
+_SYMMETRIC_SIDE, _SYMMETRIC_WARPS, _LINE_LANES = 128, 8, 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +60,8 @@ def legal_tilings(arch: GpuArch, product: Product, wishes: Wishes, *, only_direc
     """Those of the fastest kind of instruction that honours the wishes. They read the same packed operands."""
     m, n = likely(product.m), likely(product.n)
     if min(m, n) <= FEW and wishes.allow_vector_loop and not only_direct:
+        if product.is_symmetric_times_vector:
+            return [symmetric_tiling(product)]
         return [vector_tiling(product, "A" if n <= m else "B")]
     own = Wishes(**{field.name: getattr(wishes, field.name) for field in dataclasses.fields(Wishes)})
     return _matrix_tilings(arch, Arithmetic.of(product), own, only_direct)
@@ -106,18 +111,32 @@ def vector_tiling(product: Product, role: str) -> MmaTiling:
     return MmaTiling(instruction=instruction, wave_tile=wave_tile, k_warps=k_warps, k_depth=depth, k_parts=MOST_PARTS)
 
 
+def symmetric_tiling(product: Product) -> MmaTiling:
+    run = min(VECTOR_BYTES // product.a.dtype.bytes, _LINE_LANES)
+    instruction = streaming(Arithmetic.of(product).sums, "A", "k", run, _LINE_LANES)
+    shape: dict[str, Any] = {
+        "wave_tile": (_SYMMETRIC_SIDE // _SYMMETRIC_WARPS // instruction.m, 1),
+        "warps": (_SYMMETRIC_WARPS, 1),
+    }
+    return MmaTiling(instruction=instruction, k_depth=_SYMMETRIC_SIDE, main_loop=SYMMETRIC, **shape)
+
+
 def fitted_tiling(arch: GpuArch, product: Product, tiling: Any) -> MmaTiling:
     """A user's tiling, unless the GPU or the operands' types rule it out."""
     if not isinstance(tiling, MmaTiling):
         raise MmaError(f"tiling is {tiling!r}: pass an MmaTiling, or None.")
     (fitted := Arithmetic.of(product).fitted(tiling)).check(arch)
+    if fitted.main_loop == SYMMETRIC and not (
+        product.is_symmetric_times_vector and fitted == symmetric_tiling(product)
+    ):
+        raise MmaError("The symmetric loop serves only symv, and with its own tiling: pass another, or None.")
     return fitted
 
 
 def remark_on(arch: GpuArch, product: Product | Contraction, tiling: MmaTiling) -> str:
     """What a user should know of how this tiling computes the product."""
     arithmetic, instruction = Arithmetic.of(product), tiling.instruction
-    if tiling.main_loop == VECTOR:
+    if tiling.main_loop in (VECTOR, SYMMETRIC):
         return "memory bandwidth bounds a product this narrow, so it uses no tensor cores"
     if not instruction.tensor_cores:
         possible = arithmetic.instructions(arch, "full")[0].tensor_cores
@@ -128,8 +147,11 @@ def remark_on(arch: GpuArch, product: Product | Contraction, tiling: MmaTiling) 
         return f"{arithmetic} as {len(tiling.terms)} products of bfloat16 terms"
     if arithmetic.precision_of(instruction) == "fast":
         return "sums of reduced precision, promoted" if instruction.short_sums else "operands are truncated to TF32"
+    if instruction.base:
+        return f"{arithmetic} as 4 real products"
     converted = (arithmetic.a, arithmetic.b) != (instruction.input_type, instruction.b_type)
-    return f"{arithmetic} widened to {instruction.input_type.to_string()}" if converted else ""
+    verb = "unpacked" if arithmetic.unpacks else "widened"
+    return f"{arithmetic} {verb} to {instruction.input_type.to_string()}" if converted else ""
 
 
 def likely(extent: Any, otherwise: int = LARGE) -> int:
@@ -145,7 +167,7 @@ def _candidates(instruction: MmaInstruction, only_direct: bool) -> Iterator[MmaT
 
     if only_direct:
         if not instruction.reads_shared_memory:
-            yield covering((32, 32) if instruction.accumulator_type.bytes <= 8 else (16, 16), warps=(2, 2))
+            yield covering((16, 16) if is_complex(instruction.accumulator_type) else (32, 32), warps=(2, 2))
     elif instruction.reads_shared_memory:
         for cluster in (2, 1):
             common: dict[str, Any] = {
@@ -157,13 +179,15 @@ def _candidates(instruction: MmaInstruction, only_direct: bool) -> Iterator[MmaT
             yield from (MmaTiling(warps=(down, 1), **common) for down in (2, 1))
             yield from (MmaTiling(wave_tile=(down, 1), ping_pong=True, **common) for down in (2, 1))
     else:
-        for wave, warps in _PIPELINED_SHAPES:
+        for wave, warps in _FOR_COMPONENTS * (instruction.components - 1) + _PIPELINED_SHAPES:
             yield covering(wave, warps=warps, main_loop=PIPELINED, stages=4, k_parts=MOST_PARTS)
 
 
 def _as_deep_as_fits(arch: GpuArch, tiling: MmaTiling) -> MmaTiling:
-    if tiling.splits and tiling.instruction.reads_shared_memory:  # planes fill a stage fast
-        tiling = dataclasses.replace(tiling, k_depth=tiling.k_depth // 2)
+    if tiling.instruction.reads_shared_memory:  # planes fill a stage fast
+        tiling = dataclasses.replace(
+            tiling, k_depth=tiling.k_depth // ((1 + tiling.splits) * tiling.instruction.components)
+        )
     for stages in range(tiling.stages, 2, -1):
         if (shallower := dataclasses.replace(tiling, stages=stages)).fits(arch):
             return shallower

@@ -12,6 +12,7 @@ from dace import data
 
 from sdfg_mma.product.elementwise import Elementwise, position
 from sdfg_mma.product.extents import exact, symbols_of
+from sdfg_mma.product.forms import SQUARE, Formed
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Batch, Matrix
 from sdfg_mma.product.product import Product, Requirement
@@ -49,7 +50,8 @@ class _Flattener:
         summed = [index for role in "ab" for index in self.tensors[role].own_indices if index not in y]
         self.groups = {"k": self._without_units(list(dict.fromkeys(summed)))}
         self._copy_what_must_be(in_kernel, may_overlap)
-        for side, own in (("m", a - b), ("n", b - a)):
+        for side, own, triangle in zip("mn", (a - b, b - a), contraction.triangles, strict=True):
+            own = own & {SQUARE} if triangle else own
             self.groups[side] = self._longest_run(side, [i for i in contraction.y.own_indices if i in own])
         inside = {index for group in self.groups.values() for index in group}
         outside = [index for index in contraction.y.own_indices if index not in inside and self.extents[index] != 1]
@@ -61,8 +63,10 @@ class _Flattener:
             twin = next((other for other in twins if other not in _SIDES), None)
             matrices[role] = matrices[twin] if twin else self._matrix(role, tensor)
         fields: dict[str, Any] = {role: matrices.get(role) for role in ("a", "b", "y", "addend")}
+        triangles = zip("ab", contraction.triangles, strict=True)
+        fields |= {role: Formed.over(fields[role], triangle) for role, triangle in triangles if triangle}
         fields["epilogue"] = contraction.epilogue and self._epilogue(contraction.epilogue.with_operands(matrices))
-        shared = ("alpha", "beta", "debuginfo", "symbol_types", "accumulator_type")
+        shared = ("alpha", "beta", "debuginfo", "symbol_types", "accumulator_type", "conjugated")
         details = {name: getattr(contraction, name) for name in shared}
         self.result.product = Product(
             contraction.label, more_requirements=tuple(self._requirements(contraction)), **fields, **details

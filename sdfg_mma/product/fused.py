@@ -14,6 +14,7 @@ from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.elementwise import Elementwise, Step, position
 from sdfg_mma.product.extents import exact, symbols_of
+from sdfg_mma.product.forms import Triangle
 from sdfg_mma.product.tensor import Contraction, Tensor
 
 IMPLEMENTATION = "MMA"
@@ -67,7 +68,8 @@ class FusedNode(nodes.LibraryNode):
         sums = work.accumulator_type and work.accumulator_type.to_string()
         notes = {"label": work.label, "fused": work.fused, "remarks": work.remarks}
         epilogue = work.epilogue and self._save_epilogue(work.epilogue)
-        return notes | factors | {"operands": operands, "accumulator_type": sums, "epilogue": epilogue}
+        forms = {"conjugated": work.conjugated, "triangles": [one and vars(one) for one in work.triangles]}
+        return notes | factors | forms | {"operands": operands, "accumulator_type": sums, "epilogue": epilogue}
 
     def _save_epilogue(self, epilogue: Elementwise) -> Record:
         steps = [
@@ -80,6 +82,7 @@ class FusedNode(nodes.LibraryNode):
 
     def _load(self, record: Record, connected: Connected, declared: dict[str, dace.typeclass]) -> Contraction:
         tensors: Any = {role: _loaded_tensor(one, connected) for role, one in record["operands"].items()}
+        left, right = (one and Triangle(**one) for one in record["triangles"])
         return Contraction(
             label=record["label"],
             **{role: tensors.get(role) for role in ("a", "b", "y", "addend")},
@@ -90,6 +93,8 @@ class FusedNode(nodes.LibraryNode):
             epilogue=record["epilogue"] and self._load_epilogue(record["epilogue"]).with_operands(tensors),
             fused=tuple(record["fused"]),
             remarks=tuple(record["remarks"]),
+            conjugated=tuple(record["conjugated"]),
+            triangles=(left, right),
         )
 
     def _load_epilogue(self, record: Record) -> Elementwise:

@@ -63,6 +63,11 @@ class Matrix:
         return self.desc.dtype
 
     @property
+    def stored(self) -> "Matrix":
+        """The container's elements that its values come from."""
+        return self
+
+    @property
     def origin(self) -> tuple[sympy.Expr, sympy.Expr]:
         return self.start[self.axes[0]], self.start[self.axes[1]]
 
@@ -129,6 +134,10 @@ class Matrix:
             return self
         batch = tuple(entry for entry in self.batch if entry[0].name not in indices)
         return dataclasses.replace(self, start=tuple(substitute(index, indices) for index in self.start), batch=batch)
+
+    def transposed(self) -> "Matrix":
+        swapped: dict[str, Any] = {name: getattr(self, name)[::-1] for name in ("axes", "shape", "steps", "clips")}
+        return dataclasses.replace(self, **swapped)
 
     def substituted(self, values: dict[str, dace.symbol]) -> "Matrix":
         sizes = {name: getattr(self, name) for name in ("start", "shape", "steps")}

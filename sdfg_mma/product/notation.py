@@ -11,6 +11,7 @@ from dace.libraries.linalg import TensorDot
 
 from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.product.extents import canonical
+from sdfg_mma.product.structured import StructuredProduct
 from sdfg_mma.product.tensor import Indices
 
 _BATCH = string.ascii_uppercase
@@ -58,6 +59,8 @@ def _words(node: Any, a: int, b: int, y: int) -> Sequence[str] | None:
     if isinstance(node, blas.Einsum):
         inputs, output = einsum_words(node.einsum_str)
         words = *inputs, output
+    elif isinstance(node, StructuredProduct):
+        words = node.words
     elif isinstance(node, TensorDot):
         words = _tensordot_words(node, a, b)
     elif isinstance(node, blas.Dot):

@@ -7,10 +7,14 @@ from typing import Any
 import dace
 import sympy
 
+from sdfg_mma.arch.terms import Flags
 from sdfg_mma.errors import MmaError
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Operand
 from sdfg_mma.product.extents import Extent, canonical, exact, symbols_of
+from sdfg_mma.product.forms import triangle_of
 from sdfg_mma.product.matrix import Batch, Matrix
+
+NOT_SQUARE = "its triangular or symmetric matrix is not square; pass one with equal sides"
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Product:
     accumulator_type: dace.typeclass | None = None  # the least that the source node asks for
     more_requirements: tuple[Requirement, ...] = ()
     epilogue: Elementwise | None = None
+    conjugated: Flags = (False, False)
 
     @property
     def m(self) -> sympy.Expr:
@@ -88,6 +93,11 @@ class Product:
     def majors(self) -> str:
         """R or C for each of a, b and y."""
         return "".join("CR"[matrix.layout.contiguous_axis] for matrix in (self.a, self.b, self.y))
+
+    @property
+    def is_symmetric_times_vector(self) -> bool:
+        triangle = triangle_of(self.a)
+        return triangle is not None and triangle.mirrored and self.n == 1
 
     @property
     def input_bytes(self) -> sympy.Expr:
@@ -139,6 +149,7 @@ class Product:
     def requirements(self) -> list[Requirement]:
         """That the shapes agree."""
         pairs = [
+            *((*matrix.shape, NOT_SQUARE) for matrix in (self.a, self.b) if triangle_of(matrix)),
             (self.k, self.b.shape[0], "K differs between A's columns and B's rows; make them equal"),
             (self.m, self.y.shape[0], "M differs between A's rows and the result's; make them equal"),
             (self.n, self.y.shape[1], "N differs between B's columns and the result's; make them equal"),

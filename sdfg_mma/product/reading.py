@@ -12,13 +12,15 @@ from dace.libraries.blas.nodes.matmul import MatMul
 from dace.libraries.linalg import TensorDot
 from dace.sdfg import utils
 
-from sdfg_mma.arch.types import is_complex, is_element_type
+from sdfg_mma.arch.types import is_element_type
 from sdfg_mma.errors import MmaError, UnsupportedProduct
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.extents import exact, provably_equal, range_length
+from sdfg_mma.product.forms import SQUARE
 from sdfg_mma.product.fused import IMPLEMENTATION, Connected, FusedProduct, ProductChain
 from sdfg_mma.product.notation import indices_of
 from sdfg_mma.product.scopes import access_of, in_kernel, root_of_access
+from sdfg_mma.product.structured import StructuredProduct, Symm, Symv, Trmm
 from sdfg_mma.product.tensor import Contraction, Tensor
 
 _FACTOR_CONNECTORS = {
@@ -29,7 +31,7 @@ _FACTOR_CONNECTORS = {
     blas.Dot: ("_x", "_y"),
     TensorDot: ("_left_tensor", "_right_tensor"),
 }
-PRODUCT_NODES = (*_FACTOR_CONNECTORS, blas.Einsum, FusedProduct, ProductChain)
+PRODUCT_NODES = (*_FACTOR_CONNECTORS, blas.Einsum, Trmm, Symm, Symv, FusedProduct, ProductChain)
 
 
 def is_product(node: Any) -> bool:
@@ -54,6 +56,7 @@ class OperandEdges:
         inputs = {edge.dst_conn: edge for edge in state.in_edges(node) if edge.dst_conn}
         outputs = [edge for edge in state.out_edges(node) if edge.src_conn]
         names = next((names for kind, names in _FACTOR_CONNECTORS.items() if isinstance(node, kind)), sorted(inputs))
+        names = node.factors if isinstance(node, StructuredProduct) else names
         if len(names) != 2 or not set(names) <= inputs.keys() or len(inputs) > 3 or len(outputs) != 1:
             raise UnsupportedProduct(f"it needs one edge for each of {', '.join(names)} and the result; connect them")
         if not all(edge.data.data for edge in (*inputs.values(), *outputs)):
@@ -119,7 +122,19 @@ def read_contraction(state: dace.SDFGState, node: nodes.LibraryNode, declared: A
         beta = sympy.S.One
     addend = None if beta == 0 else y if edges.addend is None else _addend(state, edges.addend, y)
     sums = getattr(node, "accumulator_type", None)
-    return Contraction(node.label, a, b, y, addend, alpha, beta, sums, node.debuginfo, declared)
+    work = Contraction(node.label, a, b, y, addend, alpha, beta, sums, node.debuginfo, declared)
+    if isinstance(node, StructuredProduct):
+        return _with_triangle(work, node)
+    return dataclasses.replace(work, conjugated=(isinstance(node, blas.Dot) and node.conjugate, False))
+
+
+def _with_triangle(work: Contraction, node: StructuredProduct) -> Contraction:
+    order, side = (1, "m") if node.is_left else (-1, "n")
+    forms: dict[str, Any] = {
+        "triangles": (node.triangle, None)[::order],
+        "conjugated": (node.conjugates, False)[::order],
+    }
+    return dataclasses.replace(work.mapped(lambda tensor: tensor.renamed({side: SQUARE})), **forms)
 
 
 def result_type(state: dace.SDFGState, edge: Any) -> dace.typeclass:
@@ -173,9 +188,6 @@ def _addend(state: dace.SDFGState, edge: Any, y: Tensor) -> Tensor:
 
 
 def _dot_operands(node: blas.Dot, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    if node.conjugate and is_complex(a.desc.dtype):
-        raise UnsupportedProduct("it conjugates an operand; do that first, with np.conj")
-
     def first_n(vector: Tensor) -> Tensor:
         along = zip(vector.ranges, vector.indices, strict=True)
         ranges = ((i, i + (exact(node.n) - 1) * step if index else end, step) for (i, end, step), index in along)

@@ -11,8 +11,10 @@ import dace
 import sympy
 from dace import data, subsets
 
+from sdfg_mma.arch.terms import Flags
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise
 from sdfg_mma.product.extents import Extent, canonical, exact, provably_equal, range_length, substitute, symbols_of
+from sdfg_mma.product.forms import Triangle
 
 Indices = tuple[str | None, ...]  # None for a dimension of extent 1 that no index runs over
 
@@ -150,6 +152,8 @@ class Contraction:
     epilogue: Elementwise | None = None
     fused: tuple[str, ...] = ()  # what has moved into it
     remarks: tuple[str, ...] = ()
+    conjugated: Flags = (False, False)
+    triangles: tuple[Triangle | None, Triangle | None] = (None, None)  # of a along (SQUARE, k), of b along (k, SQUARE)
 
     @property
     def tensors(self) -> dict[str, Tensor]:

@@ -201,6 +201,9 @@ class CuteProduct:
         a, b, expected = _operands(
             side, self.columns or side, 64, _DTYPES[self.type], _DTYPES[self.b_type or self.type]
         )
+        if self.kernel[1] == "4":  # the byte's upper half, with its sign
+            a, b = a >> 4, b >> 4
+            expected = a.astype(int) @ b.astype(int)
         if self.kernel.endswith("transposed"):
             a, b, expected = a.T, b.T, expected.T
         d = aligned(np.full(expected.shape, 99, np.int32 if a.itemsize == 1 else a.dtype))
@@ -254,6 +257,7 @@ REFERENCES = [
     *(CuteProduct(f"wgmma_{swizzle}_transposed", "fp16") for swizzle in ("unswizzled", 32, 64)),
     *(CuteProduct(kernel, "fp64") for kernel in ("f64_k4", "f64_k8", "f64_k16")),
     *(CuteProduct(f"{name}_k{k}", *types) for name, types in _BYTES.items() for k in (16, 32)),
+    *(CuteProduct(f"{name.replace('8', '4')}_k{k}", *types) for name, types in _BYTES.items() for k in (32, 64)),
     *(CuteProduct(f"wgmma_{name}_n{n}", *types, n) for name, types in _BYTES.items() for n in (64, 128, 256)),
     # Each element size meets each swizzle, and each rank.
     *(

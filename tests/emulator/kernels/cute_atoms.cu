@@ -121,3 +121,36 @@ INTEGER_PRODUCTS(S8, S8)
 INTEGER_PRODUCTS(S8, U8)
 INTEGER_PRODUCTS(U8, S8)
 INTEGER_PRODUCTS(U8, U8)
+
+// One warp multiplies 4-bit integers, each of which comes in a byte. CuTe packs them.
+template <class Mma, class A, class B>
+__device__ void multiply_nibbles(const A* a, const B* b, int* d) {
+    auto mma = make_tiled_mma(Mma{});
+    auto thread = mma.get_slice(threadIdx.x);
+    const auto layout = make_layout(Shape<_32, _64>{}, LayoutRight{});
+    Tensor a_part = thread.partition_A(make_tensor(make_gmem_ptr(a), layout));
+    Tensor b_part = thread.partition_B(make_tensor(make_gmem_ptr(b), layout));
+    Tensor results = thread.partition_C(make_tensor(make_gmem_ptr(d), make_layout(Shape<_32, _32>{}, LayoutRight{})));
+    using Traits = MMA_Traits<Mma>;
+    Tensor a_fragment = make_tensor<typename Traits::ValTypeA>(shape(a_part));
+    Tensor b_fragment = make_tensor<typename Traits::ValTypeB>(shape(b_part));
+    Tensor sums = thread.make_fragment_C(results);
+    CUTE_UNROLL
+    for (int i = 0; i < size(a_part); i++) a_fragment(i) = typename Traits::ValTypeA(int(a_part(i)));
+    CUTE_UNROLL
+    for (int i = 0; i < size(b_part); i++) b_fragment(i) = typename Traits::ValTypeB(int(b_part(i)));
+    clear(sums);
+    gemm(mma, a_fragment, b_fragment, sums);
+    copy(sums, results);
+}
+
+#define NIBBLE_PRODUCT(A, B, m, k) \
+    extern "C" __global__ void A##4##B##4_k##k(const A##8* a, const B##8* b, int* d) { \
+        multiply_nibbles<SM80_##m##x8x##k##_S32##A##4##B##4S32_TN>(a, b, d); \
+    }
+#define NIBBLE_PRODUCTS(A, B) NIBBLE_PRODUCT(A, B, 8, 32) NIBBLE_PRODUCT(A, B, 16, 64)
+
+NIBBLE_PRODUCTS(S, S)
+NIBBLE_PRODUCTS(S, U)
+NIBBLE_PRODUCTS(U, S)
+NIBBLE_PRODUCTS(U, U)

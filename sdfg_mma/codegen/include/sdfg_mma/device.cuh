@@ -2,6 +2,7 @@
 #pragma once
 #ifdef __CUDACC__
 
+#include "forms.cuh"
 #include "values.cuh"
 
 namespace sdfg_mma {

@@ -35,6 +35,19 @@ SDFG_MMA_DEVICE To convert(From value) {
   else return To(value);
 }
 
+// The real (0) or the imaginary (1) part.
+template <class T>
+SDFG_MMA_DEVICE auto component(T value, int number) {
+  if constexpr (Complex<T>) return number ? value.imag() : value.real();
+  else return number ? convert<T>(0.0f) : value;
+}
+
+template <Complex T>
+SDFG_MMA_DEVICE auto &component_at(T &value, int number) { return reinterpret_cast<T::value_type *>(&value)[number]; }
+
+template <Complex T>
+SDFG_MMA_DEVICE T conjugate(T value) { return {value.real(), -value.imag()}; }
+
 // Neighbouring values that move in one access.
 template <class T, int Count>
 struct alignas(Count * sizeof(T)) Vector {
@@ -118,6 +131,9 @@ SDFG_MMA_DEVICE uint32_t planes(float low, float high, int number) {
 
 SDFG_MMA_DEVICE bool is_doubtful(float sum) { return is_tiny(sum) || magnitude(sum) >= LARGE; }
 
+template <Complex T>
+SDFG_MMA_DEVICE bool is_doubtful(T sum) { return is_doubtful(sum.real()) | is_doubtful(sum.imag()); }
+
 // ---- arithmetic that no compiler flag contracts or flushes to zero; integers wrap
 
 SDFG_MMA_DEVICE float multiply_add(float left, float right, float sum) {
@@ -143,6 +159,11 @@ template <class T>
 SDFG_MMA_DEVICE T add(T left, T right) {
   if constexpr (Complex<T>) return {add(left.real(), right.real()), add(left.imag(), right.imag())};
   else return T(std::make_unsigned_t<T>(left) + right);
+}
+
+template <int Number, Complex T>
+SDFG_MMA_DEVICE T add_to_component(T sum, typename T::value_type addend) {
+  return {Number ? sum.real() : add(sum.real(), addend), Number ? add(sum.imag(), addend) : sum.imag()};
 }
 
 template <class T>

@@ -1,0 +1,108 @@
+"""Packed 4-bit operands."""
+
+import dace
+import numpy as np
+import pytest
+from counting import executed, our_kernels
+from graphs import K, M, N
+
+import sdfg_mma
+from sdfg_mma import MmaError, TensorLayout
+
+LD_A, LD_B = dace.symbol("ld_a"), dace.symbol("ld_b")
+
+
+def packed(values, axis, pitch):
+    """Two neighbours along `axis` in each byte. What lies beyond a line is all ones."""
+    lines = np.full((values.shape[1 - axis], pitch), 15, np.uint8)
+    lines[:, : values.shape[axis]] = (values if axis else values.T) & 15
+    in_bytes = (lines[:, ::2] | lines[:, 1::2] << 4)[:, : -(-values.shape[axis] // 2)]
+    return in_bytes if axis else in_bytes.T
+
+
+def drawn(dtype, shape, rng):
+    return rng.integers(0, 16, shape) - 8 * (dtype == "int4")
+
+
+def layout(shape, axis, pitch, offset=0):
+    return TensorLayout(shape, (pitch, 1) if axis else (1, pitch), offset)
+
+
+def expanded(arch, types, *layouts, **options):
+    tiling = sdfg_mma.choose_tiling(arch, *layouts, types, "int32")
+    return sdfg_mma.expand_mma_standalone(arch, tiling, *layouts, types, "int32", **options)
+
+
+@pytest.mark.parametrize(
+    ("arch", "types", "axes", "opcode"),
+    [
+        ("sm_75", ("uint4", "int4"), (1, 0), r"mma.*m8n8k32.*u4\.s4"),
+        ("sm_80", ("int4", "int4"), (1, 0), r"mma.*m16n8k64.*s4\.s4"),
+        ("sm_89", ("int4", "uint4"), (0, 1), r"mma.*m16n8k64.*s4\.u4"),
+        ("sm_90", ("int4", "uint4"), (1, 1), r"(wg)?mma.*s8\.[su]8"),
+        ("sm_86", ("int8", "uint4"), (1, 0), r"mma.*s8\.[su]8"),
+    ],
+)
+def test_any_sizes_and_pitches(arch, types, axes, opcode):
+    layouts = layout((M, K), axes[0], LD_A), layout((K, N), axes[1], LD_B), TensorLayout((M, N))
+    run, rng = sdfg_mma.compile(expanded(arch, types, *layouts), device="emulator"), np.random.default_rng(0)
+    is_native = "4" in opcode
+    assert ("unpacked to int8" in run.report[0].reason) != is_native
+    in_place = is_native and axes == (1, 0)
+    loop = run.report[0].tiling.main_loop
+    for (m, n, k), unit, kernels in (
+        ((136, 72, 608), 32, [loop] if in_place else ["pack", loop]),
+        ((133, 131, 257), 32, ["pack", loop]),
+        ((131, 135, 130), 2, ["pack", loop]),
+        ((19, 21, 75), 2, ["direct"]),
+    ):
+        matrices, arguments = [], {"M": m, "N": n, "K": k, "Y": np.full((m, n), 77, np.int32)}
+        for name, dtype, shape, axis in zip("AB", types, ((m, k), (k, n)), axes, strict=True):
+            matrices.append(values := drawn(dtype, shape, rng))
+            pitch = arguments[f"ld_{name.lower()}"] = unit * -(-shape[axis] // unit)
+            if dtype == "int8":
+                arguments[name] = np.pad(values, ((0, 0), (0, pitch - k))).astype(np.int8)[:, :k]
+            else:
+                arguments[name] = packed(values, axis, pitch)
+        run(**arguments)
+        np.testing.assert_array_equal(arguments["Y"], matrices[0] @ matrices[1])
+        assert our_kernels(run) == kernels and executed(run, opcode) == executed(run, "(wg)?mma.(sync|mma)") > 0
+
+
+def test_an_offset_counts_values_and_a_saved_graph_adds_to_its_result(tmp_path):
+    layouts = TensorLayout((9, 70), offset=6), TensorLayout((70, 12)), TensorLayout((9, 12))
+    sdfg_mma.expand_mma_standalone("sm_80", None, *layouts, "int4", "int32", include_c_add=True).save("saved.sdfg")
+    run, rng = sdfg_mma.compile(dace.SDFG.from_file("saved.sdfg"), device="emulator"), np.random.default_rng(1)
+    a, b, y = drawn("int4", (9, 70), rng), drawn("int4", (70, 12), rng), np.ones((9, 12), np.int32)
+    run(A=np.concatenate([np.full(3, 255, np.uint8), packed(a, 1, 70).ravel()]), B=packed(b, 1, 12), Y=y)
+    np.testing.assert_array_equal(y, 1 + a @ b)
+    assert executed(run, "mma.*s4")
+
+
+@pytest.mark.parametrize(
+    ("a", "message"),
+    [
+        (TensorLayout((8, 64), offset=3), "A does not start on a byte"),
+        (TensorLayout((8, 64), (65, 1)), "not every line of A starts on a byte"),
+        (TensorLayout((8, 64), (128, 2)), "no neighbours share a byte"),
+    ],
+)
+def test_a_layout_must_start_on_a_byte(a, message):
+    with pytest.raises(MmaError, match=message):
+        expanded("sm_80", "int4", a, TensorLayout((64, 8)), TensorLayout((8, 8)))
+
+
+def test_a_symbolic_offset_is_checked_in_each_call():
+    layouts = TensorLayout((8, 64), offset=dace.symbol("start")), TensorLayout((64, 8)), TensorLayout((8, 8))
+    run = sdfg_mma.compile(sdfg_mma.expand_mma_standalone(80, None, *layouts, "uint4", "int32"), device="emulator")
+    arguments = {"A": np.full(257, 0x11, np.uint8), "B": np.full((64, 4), 0x22, np.uint8), "Y": np.zeros((8, 8), "i4")}
+    with pytest.raises(MmaError, match="does not start on a byte"):
+        run(start=3, **arguments)
+    assert not arguments["Y"].any()
+    run(start=2, **arguments)
+    assert (arguments["Y"] == 128).all()
+
+
+def test_no_result_has_four_bits():
+    with pytest.raises(MmaError, match="only operands"):
+        sdfg_mma.expand_mma_standalone("sm_80", None, *[TensorLayout((8, 8))] * 3, "int4", "int4")
