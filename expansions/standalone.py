@@ -114,7 +114,7 @@ def rank_tilings(
     """The cost model's candidates for these operands, the fastest first. Prints as a table that explains the order."""
     _check_layouts(layout_a, layout_b, layout_y)
     product = _add_product(
-        dace.SDFG("operands"), ("_y", "_a", "_b"), (layout_y, layout_a, layout_b), input_type, output_type
+        dace.SDFG("operands"), ("Y", "A", "B"), (layout_y, layout_a, layout_b), input_type, output_type
     )
     return rank(get_arch(arch), product, Wishes(precision=precision))
 

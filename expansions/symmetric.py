@@ -93,7 +93,7 @@ class _Tile:
             g.load("A", a, matrix.window((self.row, column), (lines * self.groups, k), (clip, clip)), in_vectors=whole)
             mask = None if whole else (self.lower, self.row - column)
             self._add_product(self.sums, a, self._load_x(column, k), self.conjugate, mask)
-            with g.working_on(self.image), g.unrolled("group", self.groups) as group:
+            with g.working_on(self.image), g.unrolled("row_group", self.groups) as group:
                 image = Fragments.whole(*g.fragments("image_fragment", "A", grid=(1, 1)))
                 g.add(FragmentTranspose, "mirror", operand="A", _fragments=_one(a, group), _result=image)
                 mask = None if whole else (not self.lower, column - self.row - lines * group + strict)

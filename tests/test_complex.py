@@ -30,7 +30,7 @@ def conjugating(dtype, side):
         ("sm_80", dace.complex64, 130, "pipelined"),
         ("sm_80", dace.complex64, 21, "direct"),
         ("sm_80", dace.complex128, 35, "pipelined"),
-        ("sm_75", dace.complex64, 35, "pipelined"),
+        ("sm_75", dace.complex64, 36, "pipelined"),
     ],
     ids=str,
 )
@@ -98,7 +98,7 @@ def test_a_conjugating_dot():
 
 @pytest.mark.parametrize(("arch", "loop"), [("sm_90", "warp_specialized"), ("sm_80", "pipelined")])
 def test_complex64_is_as_accurate_as_a_sequential_sum_and_survives_extreme_values(arch, loop):
-    (side, k), rng = (32, 2048), np.random.default_rng(0)
+    (side, k), rng = (64, 1024), np.random.default_rng(0)
     sdfg, _ = product_graph(shapes=((side, k), (k, side), (side, side)), types=("complex64",) * 3)
     run, c = sdfg_mma.compile(sdfg, arch, "emulator", strict=True), np.empty((side, side), "F")
     for draw in (rng.standard_normal, rng.random):

@@ -4,33 +4,10 @@ import dace
 import numpy as np
 import pytest
 from counting import executed, our_kernels
-from graphs import K, M, N
+from nibbles import check_call, drawn, expanded, packed, symbolic_graph
 
 import sdfg_mma
 from sdfg_mma import MmaError, TensorLayout
-
-LD_A, LD_B = dace.symbol("ld_a"), dace.symbol("ld_b")
-
-
-def packed(values, axis, pitch):
-    """Two neighbours along `axis` in each byte. What lies beyond a line is all ones."""
-    lines = np.full((values.shape[1 - axis], pitch), 15, np.uint8)
-    lines[:, : values.shape[axis]] = (values if axis else values.T) & 15
-    in_bytes = (lines[:, ::2] | lines[:, 1::2] << 4)[:, : -(-values.shape[axis] // 2)]
-    return in_bytes if axis else in_bytes.T
-
-
-def drawn(dtype, shape, rng):
-    return rng.integers(0, 16, shape) - 8 * (dtype == "int4")
-
-
-def layout(shape, axis, pitch, offset=0):
-    return TensorLayout(shape, (pitch, 1) if axis else (1, pitch), offset)
-
-
-def expanded(arch, types, *layouts, **options):
-    tiling = sdfg_mma.choose_tiling(arch, *layouts, types, "int32")
-    return sdfg_mma.expand_mma_standalone(arch, tiling, *layouts, types, "int32", **options)
 
 
 @pytest.mark.parametrize(
@@ -44,28 +21,18 @@ def expanded(arch, types, *layouts, **options):
     ],
 )
 def test_any_sizes_and_pitches(arch, types, axes, opcode):
-    layouts = layout((M, K), axes[0], LD_A), layout((K, N), axes[1], LD_B), TensorLayout((M, N))
-    run, rng = sdfg_mma.compile(expanded(arch, types, *layouts), device="emulator"), np.random.default_rng(0)
+    run = sdfg_mma.compile(symbolic_graph(arch, types, axes), device="emulator")
     is_native = "4" in opcode
     assert ("unpacked to int8" in run.report[0].reason) != is_native
     in_place = is_native and axes == (1, 0)
     loop = run.report[0].tiling.main_loop
-    for (m, n, k), unit, kernels in (
+    for sizes, unit, kernels in (
         ((136, 72, 608), 32, [loop] if in_place else ["pack", loop]),
         ((133, 131, 257), 32, ["pack", loop]),
-        ((131, 135, 130), 2, ["pack", loop]),
+        ((131, 135, 250), 2, ["pack", loop]),
         ((19, 21, 75), 2, ["direct"]),
     ):
-        matrices, arguments = [], {"M": m, "N": n, "K": k, "Y": np.full((m, n), 77, np.int32)}
-        for name, dtype, shape, axis in zip("AB", types, ((m, k), (k, n)), axes, strict=True):
-            matrices.append(values := drawn(dtype, shape, rng))
-            pitch = arguments[f"ld_{name.lower()}"] = unit * -(-shape[axis] // unit)
-            if dtype == "int8":
-                arguments[name] = np.pad(values, ((0, 0), (0, pitch - k))).astype(np.int8)[:, :k]
-            else:
-                arguments[name] = packed(values, axis, pitch)
-        run(**arguments)
-        np.testing.assert_array_equal(arguments["Y"], matrices[0] @ matrices[1])
+        check_call(run, types, axes, sizes, unit)
         assert our_kernels(run) == kernels and executed(run, opcode) == executed(run, "(wg)?mma.(sync|mma)") > 0
 
 

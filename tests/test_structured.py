@@ -121,9 +121,11 @@ def test_symv_reads_each_stored_element_once_and_adds_in_a_fixed_order():
         run(A0=a, B0=x, C0=results[-1])
     np.testing.assert_array_equal(*results)
     np.testing.assert_allclose(results[0], SYMVS[2].expected(a, x, x), atol=1e-12)
-    stored = side * (side + 1) // 2 * 8
-    print(run.counters.global_bytes_read / stored, run.counters.global_sectors * 32 / stored)
-    assert stored <= 32 * run.counters.global_sectors <= 1.25 * stored
+    tiling = run.report[0].tiling
+    rows = side // tiling.k_depth
+    copies_of_x = tiling.waves * tiling.instruction.m + 32 // tiling.instruction.m  # for a tile, and for its image
+    of_x, of_partial_sums = rows * (rows + 1) // 2 * copies_of_x * tiling.k_depth, (rows + 1) * side
+    assert run.counters.global_bytes_read // 8 - of_x - of_partial_sums == side * (side + 1) // 2
 
 
 @dace.program
@@ -173,7 +175,8 @@ def test_programs(program, kernels):
 @pytest.mark.parametrize("program", [in_place, with_epilogue, on_slices], ids=lambda program: program.name)
 def test_without_us_a_program_runs_its_pure_expansions(program):
     assert nodes_of(program.to_sdfg(), Trmm | Symm)
-    check_call(program, plain_function(program, {}), arguments_for(program, {}))
+    with dace.config.set_temporary("compiler", "allow_view_arguments", value=True):
+        check_call(program, plain_function(program, {}), arguments_for(program, {}))
 
 
 @pytest.mark.parametrize("function", [trmm, symm])

@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_check import ROOT, cases, fusion, page, recording, sweep
+from benchmarks.gpu_check import ROOT, cases, page, recording, sweep
 from benchmarks.gpu_check.targets import VARIANTS
-from benchmarks.gpu_check.worker import MARK, RECORDED, SWEPT
+from benchmarks.gpu_check.worker import COMPARISONS, MARK, RECORDED, SWEPT
 from sdfg_mma import MmaError, toolchain
 from sdfg_mma.arch.gpus import present_compute_capability
 
@@ -32,6 +32,8 @@ _SANITIZED = (
     "tiles_through_temporary",
     "several",
     "picked",
+    "trmm_float16",
+    "symv_float32",
 )
 _BUILD_SECONDS = 600
 
@@ -68,11 +70,9 @@ class Check:
             page.write_page(self._timings, manual, manual.parent)
 
     def _names(self, part: str) -> list[str]:
-        everything = (
-            cases.KERNELS + cases.PROGRAMS + cases.FUSED + ([*cases.ONLY_ON_A_GPU] if self.device == "gpu" else [])
-        )
+        everything = [*cases.ANYWHERE, *(cases.ONLY_ON_A_GPU if self.device == "gpu" else ())]
         parts = {"correctness": everything, "sanitizer": _SANITIZED, "recording": ["all"]}
-        parts |= {"timing": [*VARIANTS, *fusion.NAMES], "sweep": sweep.NAMES}
+        parts |= {"timing": [*VARIANTS, *COMPARISONS], "sweep": sweep.NAMES}
         names = [name for name in parts[part] if self.device != "gpu" or cases.runs_on_present_gpu(name)]
         if self.device == "gpu" and "fp8_RC" in names and importlib.util.find_spec("torch") is None:
             print("fp8_RC is not timed: cuBLAS's fp8 product is reached through torch, which is not installed")
@@ -155,16 +155,7 @@ def _commit() -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS[:-1], help="by default, all but the sweep")
-    names = [
-        *cases.KERNELS,
-        *cases.PROGRAMS,
-        *cases.FUSED,
-        *cases.ONLY_ON_A_GPU,
-        *VARIANTS,
-        *fusion.NAMES,
-        *sweep.NAMES,
-        "all",
-    ]
+    names = [*cases.ANYWHERE, *cases.ONLY_ON_A_GPU, *VARIANTS, *COMPARISONS, *sweep.NAMES, "all"]
     parser.add_argument(
         "--only", nargs="+", choices=names, metavar="NAME", help=f"run only these of: {', '.join(names)}"
     )

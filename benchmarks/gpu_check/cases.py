@@ -1,17 +1,31 @@
 """What is checked for correctness. Each case runs in a process of its own."""
 
+import itertools
 from typing import Any
 
 import fused_programs
+import nibbles
 import numpy as np
 import programs
 from configurations import CONFIGURATIONS, Operands, draw_sizes
+from graphs import M, N
 from oracle import arguments_for
+from structured import SYMMS, SYMVS, TRMMS, check_calls, graph_for
 
 import sdfg_mma
 from sdfg_mma.arch.gpus import present_compute_capability, runs_on
 
 KERNELS, PROGRAMS, FUSED = list(CONFIGURATIONS), list(programs.PROGRAMS), list(fused_programs.FUSED)
+_TRIANGLES = {
+    "trmm_float16": TRMMS[12],
+    "trmm_float64": TRMMS[9].with_flags(beta=2),
+    "trmm_complex64": TRMMS[22],
+    "symm_float32": SYMMS[2],
+    "symv_float32": SYMVS[2],
+    "symv_complex128": SYMVS[1],
+}
+_NIBBLES = {"int4": ("int4", "int4"), "uint4_by_int4": ("uint4", "int4")}
+ANYWHERE = [*KERNELS, *PROGRAMS, *FUSED, *_TRIANGLES, *_NIBBLES]
 DEVICE_ARRAYS, CUDA_GRAPH, TUNING = ONLY_ON_A_GPU = "device_arrays", "cuda_graph", "tuning"
 _PROGRAM_OF = {DEVICE_ARRAYS: "mm", CUDA_GRAPH: "added_into_wider", TUNING: "mm"}
 _FOR_EACH_VARIANT = [
@@ -37,6 +51,10 @@ def runs_on_present_gpu(name: str) -> bool:
 def compile_case(name: str, device: str) -> Any:
     if name in CONFIGURATIONS:
         return sdfg_mma.compile(CONFIGURATIONS[name].expand(), device=device)
+    if name in _TRIANGLES:
+        return sdfg_mma.compile(graph_for([_TRIANGLES[name]], name.partition("_")[2], M, N), device=device)
+    if name in _NIBBLES:
+        return sdfg_mma.compile(nibbles.symbolic_graph(None, _NIBBLES[name], (1, 0)), device=device)
     if name in FUSED:
         return sdfg_mma.compile(fused_programs.FUSED[name], device=device)
     return sdfg_mma.compile(programs.PROGRAMS[_PROGRAM_OF.get(name, name)], device=device, fuse=name != CUDA_GRAPH)
@@ -47,6 +65,16 @@ def check_case(name: str, device: str, large: bool) -> dict[str, Any]:
     run = compile_case(name, device)
     if name in ONLY_ON_A_GPU:
         return {DEVICE_ARRAYS: _check_device_arrays, CUDA_GRAPH: _check_cuda_graph, TUNING: _check_tuning}[name](run)
+    if name in _TRIANGLES:
+        sizes = [(1, 1), (33, 17), (264, 136), *([(1100, 2), (2051, 1029), (1024, 4096)] if large else [])]
+        for size in sizes:
+            check_calls(run, run.sdfg, [_TRIANGLES[name]], *size)
+        return {"calls": len(sizes)}
+    if name in _NIBBLES:
+        sizes = [(19, 21, 75), (136, 72, 608), *([(1027, 2050, 1001), (2048, 1024, 512)] if large else [])]
+        for size, unit in itertools.product(sizes, (2, 32)):
+            nibbles.check_call(run, _NIBBLES[name], (1, 0), size, unit)
+        return {"calls": 2 * len(sizes)}
     if name in FUSED:
         sizes = [(7, 5, 6, 2, 1), (136, 72, 40, 3, 29), *([(1032, 776, 64, 5, 5000)] if large else [])]
         for size in sizes:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "int8": 3, "int32": 10, "bfloat16": 14}  # cudaDataType
+_TYPES |= {"complex64": 4, "complex128": 5}
 _COMPUTE_TYPES = {"float32": 68, "float64": 70, "int32": 72, "tf32": 77}
 _DEFAULT_ALGORITHM = -1
 _NO_REDUCED_PRECISION_REDUCTION = 16  # or a split K might be added up in the result's type
@@ -21,7 +22,7 @@ def prepare(a: Any, b: Any, y: Any, precision: str = "full") -> Callable[[], Any
     (m, k), n, handle = a.shape, b.shape[1], cupy.cuda.Device().cublas_handle
     cublas.setMathMode(handle, _NO_REDUCED_PRECISION_REDUCTION)
     factors = np.array([1, 0], y.dtype if y.itemsize >= 4 else np.float32)
-    compute = _COMPUTE_TYPES["tf32" if precision == "fast" else factors.dtype.name]
+    compute = _COMPUTE_TYPES["tf32" if precision == "fast" else factors.real.dtype.name]
     transposes = [int(not operand.flags.c_contiguous) for operand in (b, a)]
     b, a, y = ((x.data.ptr, _TYPES[x.dtype.name], x.shape[1 if x.flags.c_contiguous else 0]) for x in (b, a, y))
     one, zero = factors.ctypes.data, factors.ctypes.data + factors.itemsize

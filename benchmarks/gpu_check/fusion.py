@@ -30,7 +30,7 @@ def compile_all(name: str, device: str) -> list[Any]:
     return [ours, compile_variant(VARIANTS["f16_RC"], device), sdfg_mma.compile(rest_of_layer, device=device)]
 
 
-def time_fusion(name: str, device: str) -> Iterator[dict[str, Any]]:
+def measure(name: str, device: str) -> Iterator[dict[str, Any]]:
     """A rehearsal checks the same calls at tiny sizes, without cuBLAS and without a clock."""
     if device == "gpu":
         import cupy as library

@@ -55,6 +55,8 @@ VARIANTS = {
     "tf32_RC": Variant("f32", "RC", (Group("TF32", _CUBE, 0.95),), precision="fast"),
     "int8_RC": Variant("int8", "RC", (Group("int8", _CUBE, 0.95),), result="int32"),
     "fp8_RC": Variant("e4m3", "RC", (Group("fp8", _CUBE, 0.95),), result="bf16", precision="fast"),
+    "c128_RR": Variant("complex128", "RR", (Group("complex128", _CUBE, 0.95),)),
+    "c64_RR": Variant("complex64", "RR", (Group("complex64", _CUBE, 1.5),)),
     "f32_matrix_vector": Variant("f32", "RR", (_MATRIX_VECTOR,), constant="N"),
     "f32_vector_matrix": Variant("f32", "RR", (_VECTOR_MATRIX,), constant="M"),
 }
@@ -66,4 +68,7 @@ CHAINS = (
     Group("chains", ((56, 9, 56),), 2.0, count=100_000),
     Group("chains", ((56, 9, 56),), 0.85, figure="bandwidth_over_copy", count=100_000),
 )
-GROUPS = [*dict.fromkeys(group for variant in VARIANTS.values() for group in variant.groups), *LAYER, *CHAINS]
+TRMM = Group("trmm", _CUBE, 1.7, figure="speed_over_bare")
+SYMV = Group("symv", ((4096, 1, 4096),), 1.5, figure="speed_over_bare")
+GROUPS = [*dict.fromkeys(group for variant in VARIANTS.values() for group in variant.groups)]
+GROUPS += [*LAYER, *CHAINS, TRMM, SYMV]

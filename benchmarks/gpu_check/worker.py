@@ -8,17 +8,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_check import cases, fusion, recording, sweep, timing
+from benchmarks.gpu_check import cases, fusion, recording, sweep, timing, triangles
 from benchmarks.gpu_check.targets import VARIANTS
 
 MARK, RECORDED, SWEPT = "RESULT ", "recorded_", "swept_"
+COMPARISONS = {name: module for module in (fusion, triangles) for name in module.NAMES}
 
 
 def run_job(part: str, name: str, device: str, folder: str) -> Iterable[dict[str, Any]]:
     if part == "build":
         return [{"kernels": len(_build(name, device).kernels)}]
-    if part == "timing" and name in fusion.NAMES:
-        return fusion.time_fusion(name, device)
+    if part == "timing" and name in COMPARISONS:
+        return COMPARISONS[name].measure(name, device)
     if part == "timing":
         return (timing.time_variant if device == "gpu" else timing.rehearse_variant)(VARIANTS[name])
     if part == "sweep":
@@ -29,8 +30,8 @@ def run_job(part: str, name: str, device: str, folder: str) -> Iterable[dict[str
 
 
 def _build(name: str, device: str) -> Any:
-    if name in fusion.NAMES:
-        return fusion.compile_all(name, device)[0]
+    if name in COMPARISONS:
+        return COMPARISONS[name].compile_all(name, device)[0]
     if name.startswith(SWEPT):
         return sweep.compile_tiling(int(name.removeprefix(SWEPT)), device)
     if name.startswith(RECORDED):

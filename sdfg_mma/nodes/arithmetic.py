@@ -131,7 +131,7 @@ class FragmentTranspose(FragmentBlock):
         source, result = (self.fragments(site, connector) for connector in ("_fragments", "_result"))
         site.require(source.grid == result.grid == (1, 1), "it takes one fragment at a time")
         for writer, role in self.writers(site, source.name):
-            is_transpose = role and writer.record.layout(role).transposed() == self.layout(result)
+            is_transpose = role and writer.record.layout(role).transposed() == self.record.layout(self.operand)
             site.require(is_transpose, f"the layout of {source.name} must be the transpose of its own")
 
     def lower(self, site: Site) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -66,13 +67,14 @@ class Problem:
 class Samples:
     """Equal sets of a problem's operands, in arrays of NumPy or CuPy. Used in turn, they never lie in L2."""
 
-    def __init__(self, problem: Problem, library: ModuleType) -> None:
+    def __init__(self, problem: Problem, library: ModuleType, form_of_a: Callable[[Any], Any] = np.asarray) -> None:
         self._problem, rng = problem, np.random.default_rng(0)
         extents = dict(zip("MNKP", problem.sizes, strict=True))
         self._stored = {}  # the last axis is the contiguous one
         for (name, sides), dtype, major in zip(_SHAPES.items(), problem.types, problem.layout, strict=True):
             shape = [extents[side] for side in ("P" * (extents["P"] != 1) + (sides if major == "R" else sides[::-1]))]
             self._stored[name] = np.resize(_draw(rng, dtype, problem, min(_DRAWN_VALUES, math.prod(shape))), shape)
+        self._stored["A"] = form_of_a(self._stored["A"])
         wanted = -(-_ROTATED_BYTES // sum(array.nbytes for array in self._stored.values()))
         count = 1 if library is np else min(_MOST_SETS, max(2, wanted))
         # As bytes, since CuPy can hold types that it cannot convert.
