@@ -10,6 +10,7 @@ import dace
 from sdfg_mma.arch.instructions import WARP, WGMMA, MmaInstruction, instruction_named, mma_sync, on_complex, scalar
 from sdfg_mma.arch.types import BYTES, FLOAT8, HALVES, NIBBLES, as_dtype, common_type, component_type, is_complex
 from sdfg_mma.errors import MmaError
+from sdfg_mma.tables import as_html_fields, as_table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,21 @@ class GpuArch:
 
     def __str__(self) -> str:
         return self.name
+
+    def _repr_html_(self) -> str:
+        fields = {
+            "cards": ", ".join(map(str, self.cards)) or "not named",
+            "target": f"sm_{self.target}",
+            "SMs": f"{self.sm_count} on the flagship card",
+            "shared memory": f"{self.shared_bytes} bytes per block",
+            "threads": f"{self.max_threads} per block, in warps of {self.warp_size}",
+            "registers": f"{self.registers} per block, {self.max_thread_registers} per thread",
+            "largest cluster": self.max_cluster,
+            "asynchronous copies": "yes" if self.async_copies else "no",
+        }
+        rows = [("instruction", "m x n x k", "types")]
+        rows += [(one.name, " x ".join(map(str, one.shape)), one.signature) for one in self.instructions]
+        return as_html_fields(f"GPU {self}", fields, {f"{len(self.instructions)} instructions": as_table(rows)})
 
     def instruction(self, input_type: Any, shape: tuple[int, int, int] | None = None) -> MmaInstruction:
         """The instruction of shape (m, n, k) for this type; by default the fastest that a single warp issues.

@@ -21,6 +21,7 @@ from sdfg_mma.arch.types import (
     is_integer,
 )
 from sdfg_mma.errors import MmaError
+from sdfg_mma.tables import as_html_fields
 
 ROLES = ("A", "B", "Y")
 K_AXES = {"A": COLUMNS, "B": ROWS}
@@ -59,6 +60,20 @@ class MmaInstruction:
 
     def __str__(self) -> str:
         return self.name
+
+    def _repr_html_(self) -> str:
+        fields = {"m x n x k": " x ".join(map(str, self.shape)), "types": self.signature}
+        fields |= {"PTX": self.ptx} if self.ptx != self.name else {}
+        fields["issued by"] = f"{self.threads} threads, {'on' if self.tensor_cores else 'without'} tensor cores"
+        for role, layout in (("A", self.a), ("B", self.b), ("Y", self.y)):
+            repeats = self.accumulator_blocks if role == "Y" else 1
+            fields[role] = f"{layout.values * repeats} values per thread" if layout else "in shared memory"
+        return as_html_fields(f"Instruction {self}", fields)
+
+    @property
+    def signature(self) -> str:
+        """Its types, as in "float32 += float16 @ float16"."""
+        return "{2} += {0} @ {1}".format(*(self.element_type(role).to_string() for role in ROLES))
 
     @property
     def m(self) -> int:

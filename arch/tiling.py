@@ -12,6 +12,7 @@ from sdfg_mma.arch.instructions import MmaInstruction, instruction_named
 from sdfg_mma.arch.swizzle import TILE_ALIGNMENT, VECTOR_BYTES, WIDEST_SWIZZLE
 from sdfg_mma.arch.terms import Term, terms_of
 from sdfg_mma.errors import MmaError
+from sdfg_mma.tables import as_html_fields
 
 MAIN_LOOPS = ("direct", "vector", "symmetric", "pipelined", "warp_specialized")
 DIRECT, VECTOR, SYMMETRIC, PIPELINED, WARP_SPECIALIZED = MAIN_LOOPS
@@ -118,6 +119,19 @@ class MmaTiling:
         text += f", cluster {self.cluster[0]}x{self.cluster[1]}" if self.cluster_size > 1 else ""
         text += ", ping-pong" if self.ping_pong else ""
         return text + (f", K in up to {self.k_parts} parts" if self.k_parts > 1 else "")
+
+    def _repr_html_(self) -> str:
+        fields = {
+            "instruction": self.instruction,
+            "wave tile": "{} x {} instructions, {} x {} elements".format(*self.wave_tile, *self.wave_shape),
+            "block tile": "{} x {} waves, {} x {} elements".format(*self.warps, *self.block_shape),
+            "K block": f"{self.k_depth} elements" + f", shared by {self.k_warps} waves" * (self.k_warps > 1),
+            "threads": f"{self.threads} per block",
+            "registers": f"about {self.registers} per thread",
+            "shared memory": f"at least {self.shared_bytes} bytes" if self.shared_bytes else "none",
+        }
+        fields |= {"planes": "{} of A, {} of B".format(*self.planes)} if self.planes != (1, 1) else {}
+        return as_html_fields(f"Tiling: {self}", fields)
 
     def to_json(self) -> str:
         return json.dumps(vars(self) | {"instruction": self.instruction.name})

@@ -10,7 +10,9 @@ import sympy
 from sdfg_mma.arch.instructions import MmaInstruction
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.nodes import ProductCheck
-from sdfg_mma.tables import as_table
+from sdfg_mma.tables import Rows, as_html_listing, as_html_table, as_table
+
+_EMPTY = "No matrix products."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,8 +61,17 @@ class Report(Sequence[ReportEntry]):
         return len(self._entries)
 
     def __repr__(self) -> str:
+        return as_table(self._rows()) if self else _EMPTY
+
+    def _repr_html_(self) -> str:
         if not self:
-            return "No matrix products."
+            return f"<p>{_EMPTY}</p>"
+        explained = zip(self, (rows := self._rows())[1:], strict=True)
+        choices = dict.fromkeys((*row[:2], entry.explanation) for entry, row in explained if entry.explanation)
+        listings = (as_html_listing(f"Why this tiling: {name}, {extents}", text) for name, extents, text in choices)
+        return as_html_table(rows) + "".join(listings)
+
+    def _rows(self) -> Rows:
         rows = [("product", "M x N x K", "instruction", "tiling", "workspace", "fused", "remark")]
         for entry in self:
             extents, instruction = " x ".join(map(str, entry.extents)), str(entry.instruction or "not expanded")
@@ -69,7 +80,7 @@ class Report(Sequence[ReportEntry]):
             workspace = "" if needed == 0 else f"{needed} bytes" if needed.is_number else "on demand"
             tiling = str(entry.tiling or "") + (f", or {len(entry.variants) - 1} more" if entry.variants[1:] else "")
             rows.append((entry.name, extents, instruction, tiling, workspace, _counted(entry.fused), entry.reason))
-        return as_table(rows)
+        return rows
 
 
 def _counted(names: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.planning.cost import Estimate, Size, best_estimate
 from sdfg_mma.planning.tilings import LARGE, Wishes, legal_tilings, likely
 from sdfg_mma.product.product import Product
-from sdfg_mma.tables import as_table
+from sdfg_mma.tables import Rows, as_html_table, as_table
 
 Probe = tuple[int, int, int, int]  # stand-ins for a symbolic M, N, K and count
 LARGE_PROBE = (LARGE, LARGE, LARGE, 1)
@@ -34,13 +34,23 @@ class Ranking(Sequence[Estimate]):
         return [dataclasses.replace(one.tiling, k_parts=one.parts) for one in self]
 
     def __repr__(self) -> str:
-        size, rows = self.size, [("tiling", "blocks", "rounds", "wave efficiency", "loads", "modelled time")]
+        return f"{self._title()}\n{as_table(self._rows())}"
+
+    def _repr_html_(self) -> str:
+        return as_html_table(self._rows(), self._title())
+
+    def _title(self) -> str:
+        size = self.size
+        times = f", {size.count} times," if size.count != 1 else ""
+        return f"{size.m} x {size.n} x {size.k}{times} on {size.sms} SMs"
+
+    def _rows(self) -> Rows:
+        rows = [("tiling", "blocks", "rounds", "wave efficiency", "loads", "modelled time")]
         for tiling, one in zip(self.tilings, self, strict=True):
             figures = f"{one.wave_efficiency:.0%}", f"{one.loaded_bytes / 1e6:.1f} MB"
             slowdown = f"{one.cycles / max(1, self[0].cycles):.2f}"
             rows.append((str(tiling), str(one.blocks), str(one.rounds), *figures, slowdown))
-        times = f", {size.count} times," if size.count != 1 else ""
-        return f"{size.m} x {size.n} x {size.k}{times} on {size.sms} SMs\n{as_table(rows)}"
+        return rows
 
 
 def size_of(arch: GpuArch, product: Product, probe: Probe = LARGE_PROBE) -> Size:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sdfg_mma import toolchain
 from sdfg_mma.runtime.build import Build
+from sdfg_mma.tables import as_html_fields
 
 _MODULE = re.compile(r"^\.version.*?(?=^Fatbin|\Z)", re.MULTILINE | re.DOTALL)
 _ENTRY = re.compile(r"^(?:\.\w+\s+)*\.entry\s+(\w+)", re.MULTILINE)
@@ -20,6 +21,17 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"
+
+    def _repr_html_(self) -> str:
+        """Without the SASS, which needs tools that a build does not."""
+        fields = {
+            "registers": f"{self.registers} per thread",
+            "shared memory": f"{self.shared_bytes} bytes",
+            "spills": f"{self.spill_bytes} bytes",
+            "stack": f"{self.stack_bytes} bytes",
+        }
+        listings = {"CUDA": self.source, "PTX": self.ptx, "Compiler messages": self.compiler_messages}
+        return as_html_fields(f"Kernel {self.name}", fields, listings)
 
     @property
     def source(self) -> str:
