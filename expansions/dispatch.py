@@ -123,6 +123,7 @@ def _add_check(g: GraphBuilder, plan: Plan, variants: Variants) -> ProductCheck:
     sizes = {
         "extents": (product.m, product.n, product.k),
         "count": product.count,
+        "k_block_multiple": plan.k_block_multiple,
         "workspace_bytes": packed_bytes(as_bytes(plan)) + _most_partial_bytes(plan, variants),
     }
     texts = {"subject": product.label, "explanation": variants.explanation}

@@ -12,6 +12,7 @@ from dace.sdfg.replace import replace_properties_dict
 from dace.symbolic import CMod, int_floor
 
 from sdfg_mma.arch.fragment_layout import REGISTER_BYTES
+from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.expansions.builder import GraphBuilder
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.nodes import FragmentConvert, FragmentLoad, FragmentStore
@@ -157,7 +158,7 @@ class _EpilogueBuilder(GraphBuilder):
     def _tasklet(self, step: Step, positions: dict[str, sympy.Expr]) -> nodes.Tasklet:
         connectors = dict.fromkeys(step.inputs), dict.fromkeys(step.outputs)
         tasklet = nodes.Tasklet(
-            step.label, *connectors, step.code, dace.Language[step.language], debuginfo=self.debuginfo
+            as_identifier(step.label), *connectors, step.code, dace.Language[step.language], debuginfo=self.debuginfo
         )
         renamed = {}
         for name, (dtype, formula) in step.symbols.items():

@@ -6,11 +6,12 @@ from typing import Any
 
 import dace
 import sympy
-from dace import data, dtypes
+from dace import data
 
 from sdfg_mma.arch.gpus import ArchLike, get_arch
 from sdfg_mma.arch.tiling import MmaTiling, positive_integer
 from sdfg_mma.arch.types import NIBBLES, as_dtype
+from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.errors import MmaError
 from sdfg_mma.expansions.dispatch import host_graph
 from sdfg_mma.expansions.nibbles import byte_layout
@@ -168,7 +169,7 @@ def _check_arguments(names: Any, args_order: Any, ragged: Any, symbols: dict[str
     if (
         not is_triple
         or len(set(names)) != 3
-        or not all(map(dtypes.validate_name, names))
+        or any(as_identifier(name) != name for name in names)
         or symbols.keys() & set(names)
     ):
         raise MmaError(f"names is {names!r}: pass three different identifiers that no symbol of the layouts has.")

@@ -9,6 +9,7 @@ from dace import nodes
 from dace.transformation.transformation import ExpandTransformation
 
 from sdfg_mma.arch.types import is_complex
+from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.errors import MmaError
 from sdfg_mma.expansions.builder import as_argument
 from sdfg_mma.planning.arithmetic import Arithmetic
@@ -28,7 +29,8 @@ class _ExpandPure(ExpandTransformation):
     def expansion(node: StructuredProduct, state: dace.SDFGState, sdfg: dace.SDFG) -> dace.SDFG:
         work = read_contraction(state, node)
         _check_extents(work)
-        body, names = dace.SDFG(f"{node.label}_pure"), dict(zip(("a", "b", "y"), (*node.factors, "_c"), strict=True))
+        body = dace.SDFG(as_identifier(f"{node.label}_pure"))
+        names = dict(zip(("a", "b", "y"), (*node.factors, "_c"), strict=True))
         for name, dtype in work.symbols.items():
             body.add_symbol(name, work.symbol_types.get(name, dtype))
         for role, name in names.items():

@@ -11,6 +11,7 @@ from dace import data, nodes
 from dace.sdfg.state import AbstractControlFlowRegion, LoopRegion
 
 from sdfg_mma.arch.gpus import GpuArch
+from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.errors import MmaError
 from sdfg_mma.fusion.contractions import replace_map
 from sdfg_mma.fusion.prologues import REORDERS
@@ -77,7 +78,7 @@ class Batching:
 
     def replace_loop(self, loop: LoopRegion, uses: Uses) -> list[nodes.Node]:
         region, sdfg = loop.parent_graph, loop.sdfg
-        state = region.add_state(f"{loop.label}_batched", is_start_block=region.start_block is loop)
+        state = region.add_state(as_identifier(f"{loop.label}_batched"), is_start_block=region.start_block is loop)
         for edge in region.in_edges(loop):
             region.add_edge(edge.src, state, edge.data)
         replace_block(loop, state)

@@ -10,6 +10,7 @@ from dace.transformation.transformation import ExpandTransformation
 from sdfg_mma.arch.instructions import MmaInstruction, instruction_named
 from sdfg_mma.arch.types import is_element_type
 from sdfg_mma.codegen.environments import MmaDevice, MmaHost
+from sdfg_mma.codegen.labels import as_identifier, text_property
 from sdfg_mma.errors import MmaError
 from sdfg_mma.product.extents import range_length, symbols_of
 from sdfg_mma.product.scopes import enclosing_map, in_kernel
@@ -98,7 +99,7 @@ class LowerBlock(ExpandTransformation):
         inputs, outputs = ({name: types[name] for name in side} for side in (node.in_connectors, node.out_connectors))
         language = dace.Language.Python if node.runs_on_host(site) else dace.Language.CPP
         side_effects = node.has_side_effects(sdfg) or None
-        return nodes.Tasklet(node.label, inputs, outputs, code, language, side_effects=side_effects)
+        return nodes.Tasklet(as_identifier(node.label), inputs, outputs, code, language, side_effects=side_effects)
 
     @staticmethod
     def postprocessing(sdfg: dace.SDFG, state: dace.SDFGState, tasklet: nodes.Tasklet) -> None:
@@ -164,7 +165,7 @@ class Block(nodes.LibraryNode):
 class WaveBlock(Block):
     """A block that the threads of one instruction run together."""
 
-    instruction = properties.Property(dtype=str, default="", desc="The name of the instruction's record")
+    instruction = text_property("The name of the instruction's record")
 
     @property
     def record(self) -> MmaInstruction:

@@ -8,6 +8,7 @@ from sdfg_mma.arch.fragment_layout import COLUMNS
 from sdfg_mma.arch.instructions import ROLES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.arch.tiling import MmaTiling
+from sdfg_mma.codegen.labels import as_message, text_property
 from sdfg_mma.codegen.printing import wide
 from sdfg_mma.nodes.addressing import MatrixBlock
 from sdfg_mma.nodes.block import Block, Site, Storage
@@ -39,14 +40,14 @@ class ProductCheck(_HostBlock):
 
     ordered = True
 
-    subject = properties.Property(dtype=str, default="", desc="The name of the source node")
+    subject = text_property("The name of the source node")
     # DaCe gives equal nested graphs one function, with the first one's stream built in.
     serial = properties.Property(dtype=int, default=0, desc="Tells equal products of one graph apart")
-    arch = properties.Property(dtype=str, default="", desc="The GPU that the product was expanded for")
-    tiling_fields = properties.Property(dtype=str, default="", desc="The tiling of each variant, as a line of JSON")
+    arch = text_property("The GPU that the product was expanded for")
+    tiling_fields = text_property("The tiling of each variant, as a line of JSON")
     explanation = properties.Property(dtype=str, default="", desc="Why those were chosen")
-    remark = properties.Property(dtype=str, default="", desc="What the report says about the product")
-    fused = properties.Property(dtype=str, default="", desc="What has moved into the product, one per line")
+    remark = text_property("What the report says about the product")
+    fused = text_property("What has moved into the product, one per line")
     late_reads = properties.Property(
         dtype=str, default="", desc="The connectors that the program reads after it has written a result"
     )
@@ -54,6 +55,7 @@ class ProductCheck(_HostBlock):
     layout = properties.Property(dtype=str, default="", desc="R or C for the major order of each")
     extents = properties.ShapeProperty(default=(0, 0, 0), desc="M, N and K")
     count = properties.SymbolicProperty(default=1, desc="The products in the batch")
+    k_block_multiple = properties.Property(dtype=int, default=1, desc="The K loop is padded to a multiple of this")
     workspace_bytes = properties.SymbolicProperty(default=0, desc="What a call needs at most")
     lefts = properties.ShapeProperty(default=(), desc="Sizes that must equal those in `rights`")
     rights = properties.ShapeProperty(default=(), desc="Sizes that must equal those in `lefts`")
@@ -87,7 +89,7 @@ class ProductCheck(_HostBlock):
         tests += [(f"{wide(extent)} <= {LARGEST_EXTENT}", TOO_LARGE) for extent in self.extents]
         if not self.runs_on_host(site):
             return "\n".join(f"if (!({test})) __trap();" for test, _ in tests)
-        subject = f"{self.subject} (product {self.serial})"
+        subject = f"{as_message(self.subject)} (product {self.serial})"
         return "\n".join(f"sdfg_mma_require({test}, {json.dumps(f'{subject}: {why}')})" for test, why in tests)
 
 

@@ -11,6 +11,7 @@ import dace
 from dace import nodes
 
 from sdfg_mma.arch.tiling import DIRECT, MmaTiling
+from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.errors import MmaError, UnsupportedInKernel, UnsupportedProduct
 from sdfg_mma.expansions.adapters import adapted
 from sdfg_mma.expansions.builder import as_argument
@@ -30,6 +31,7 @@ from sdfg_mma.product.scopes import enclosing_maps, in_kernel
 from sdfg_mma.product.temporaries import widening_of
 from sdfg_mma.product.tensor import Contraction, Tensor
 from sdfg_mma.product.uses import Uses
+from sdfg_mma.tables import legible
 
 Schedule = dace.ScheduleType
 
@@ -44,7 +46,7 @@ class Campaign:
 
     def sign(self, check: ProductCheck, work: Contraction, node: nodes.Node, remarks: Sequence[str]) -> None:
         self._serial += 1
-        check.serial, check.subject, check.fused = self._serial, work.label, "\n".join(work.fused)
+        check.serial, check.subject, check.fused = self._serial, work.label, "\n".join(map(legible, work.fused))
         check.remark = "; ".join(filter(None, dict.fromkeys([*remarks, *work.remarks, *self.notes.get(node, ())])))
         check.late_reads = " ".join(tensor.name for tensor in work.sources.values() if tensor.late)
 
@@ -134,7 +136,7 @@ def replace_by_graph(
         {connectors[edge]: None for edge in edges if edge in connectors}
         for edges in (state.in_edges(node), state.out_edges(node))
     )
-    nested = state.add_nested_sdfg(body, inputs, outputs, symbols, node.label, debuginfo=node.debuginfo)
+    nested = state.add_nested_sdfg(body, inputs, outputs, symbols, as_identifier(node.label), debuginfo=node.debuginfo)
     nested.no_inline, nested.instrument = True, node.instrument
     for edge in state.in_edges(node):
         connector = connectors.get(edge)

@@ -5,6 +5,7 @@ import networkx as nx
 from dace import nodes
 from dace.transformation.passes.analysis import ControlFlowBlockReachability
 
+from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.product.scopes import past_views, root_container
 
@@ -39,7 +40,7 @@ def _is_one_statement(state: dace.SDFGState, node: nodes.Node, source: nodes.Acc
         late = {name for check in checks for name in check.late_reads.split()}
         edges = (edge for edge in state.in_edges(node) if edge.dst_conn in late)
         is_late = any(root_container(state, edge)[1] == source.data for edge in edges)
-        return node.no_inline and {check.subject for check in checks} == {node.label} and not is_late
+        return node.no_inline and {as_identifier(check.subject) for check in checks} == {node.label} and not is_late
     if isinstance(node, nodes.MapEntry):
         inside = state.scope_subgraph(node, False, False).nodes()
         return node.map.schedule != dace.ScheduleType.Sequential and [type(one) for one in inside] == [nodes.Tasklet]
