@@ -1,0 +1,9 @@
+"""Pictures of fragments, tilings, swizzles and expanded graphs, as SVG that needs nothing but itself."""
+
+from sdfg_mma.display.canvas import Picture
+from sdfg_mma.display.fragment import draw_fragment
+from sdfg_mma.display.outline import draw_outline
+from sdfg_mma.display.swizzle import draw_swizzle
+from sdfg_mma.display.tiling import draw_tiling
+
+__all__ = ["Picture", "draw_fragment", "draw_outline", "draw_swizzle", "draw_tiling"]
