@@ -27,6 +27,7 @@ LAYERS = [
     "passes",
     "runtime",
     "blas",
+    "display",
 ]
 
 
