@@ -2,6 +2,9 @@ import gc
 
 import pytest
 
+# The first has the name of its entry point, so it is registered once whether or not the package is installed.
+pytest_plugins = ["sdfg_mma_pytest", "pytester"]
+
 gc.set_threshold(50_000)  # graphs are millions of small objects, and few of them are garbage
 
 
