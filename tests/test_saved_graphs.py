@@ -1,0 +1,91 @@
+"""Graphs and snapshots that an earlier version has saved must load whole, and run."""
+
+import json
+import re
+import warnings
+from pathlib import Path
+
+import dace
+import numpy as np
+import pytest
+from counting import executed, loop_that_ran, our_kernels
+from graphs import snapshot
+from oracle import array_for
+
+import sdfg_mma
+from sdfg_mma.testing.snapshots import check_snapshot
+
+FOLDER = Path(__file__).parent / "saved_graphs"
+SIZES = {"M": 37}
+
+
+def product(A, B, Y):
+    return A @ B
+
+
+def symv(A0, B0, C0):
+    return (np.tril(A0) + np.tril(A0, -1).T) @ B0
+
+
+# The kernel that must run, the argument that it writes, and what that becomes.
+SAVED = {
+    "direct": ("direct", "Y", product),
+    "vector": ("vector", "Y", product),
+    "symmetric": ("symmetric", "C0", symv),
+    "pipelined": ("pipelined", "Y", product),
+    "warp_specialized": ("warp_specialized", "Y", product),
+    "chain": ("chain", "Y", lambda S, Q, F, Y: Y + S @ Q @ F),
+    "epilogue": ("direct", "Y", lambda A, B, bias, Y: np.maximum(A @ B + bias, 0)),
+}
+# These are only loaded. They hold the fused nodes, and the parts of the snapshot format that no expansion has.
+UNEXPANDED = ["fused_product", "fused_chain", "state_machine", "everyday"]
+
+
+def load(file):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)  # all that DaCe says when it drops a node or a property
+        return dace.SDFG.from_file(str(file))
+
+
+def lost(stored, kept, path=""):
+    """Where the stored JSON has something that a second saving has not."""
+    if isinstance(stored, dict) and isinstance(kept, dict):
+        return [place for key in stored for place in lost(stored[key], kept.get(key), f"{path}/{key}")]
+    if isinstance(stored, list) and isinstance(kept, list) and len(stored) == len(kept):
+        return [place for i, pair in enumerate(zip(stored, kept, strict=True)) for place in lost(*pair, f"{path}/{i}")]
+    return [path] if (stored is not None and kept is None) or isinstance(stored, list | dict) else []
+
+
+def test_every_file_is_tested_and_names_no_path():
+    assert {file.stem for file in FOLDER.glob("*.sdfg")} == {*SAVED, *UNEXPANDED}
+    for file in FOLDER.glob("*.sdfg"):
+        assert not re.search(r'"/\w|\.py\b', file.read_text()), file.name
+
+
+@pytest.mark.parametrize("name", [*SAVED, *UNEXPANDED])
+def test_a_saved_graph_loads_whole_and_matches_its_saved_snapshot(name):
+    sdfg = load(file := FOLDER / f"{name}.sdfg")
+    check_snapshot(sdfg, file.with_suffix(".graph"))
+    assert lost(json.loads(file.read_text()), snapshot(sdfg)) == []
+
+
+@pytest.mark.parametrize(("old", "new"), [("nodes.FragmentMma", "nodes.Gone"), ('"clip_rows"', '"gone"')])
+def test_a_node_or_property_that_no_longer_exists_would_be_noticed(old, new, tmp_path):
+    (file := tmp_path / "older.sdfg").write_text((FOLDER / "direct.sdfg").read_text().replace(old, new))
+    with pytest.raises(UserWarning):
+        load(file)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_saved_graph_runs(name):
+    kernel, result, oracle = SAVED[name]
+    sdfg, rng = load(FOLDER / f"{name}.sdfg"), np.random.default_rng(0)
+    arguments = {key: array_for(desc, SIZES, rng) for key, desc in sdfg.arrays.items() if not desc.transient}
+    expected = oracle(**{key: array.astype(np.float64) for key, array in arguments.items()})
+    run = sdfg_mma.compile(sdfg, device="emulator")
+    run(**arguments)
+    np.testing.assert_array_equal(arguments[result], expected)
+    if kernel == "chain":
+        assert our_kernels(run) == ["chain"] and executed(run, "mma.sync")
+    else:
+        assert loop_that_ran(run) == kernel and kernel in our_kernels(run)
