@@ -1,4 +1,4 @@
-# Every target sets up .venv first. PYTHON=... uses that interpreter instead and installs nothing.
+# Targets set up .venv first. PYTHON=... uses that interpreter instead and installs nothing.
 ifdef PYTHON
 SETUP :=
 else
@@ -8,7 +8,7 @@ GPU_SETUP := .venv/installed-gpu
 endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test lint gpu-check benchmark
+.PHONY: demo test lint install-check gpu-check benchmark
 
 demo: $(SETUP)
 	$(PYTHON) examples/demo.py
@@ -21,10 +21,14 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 
+install-check:
+	env -u PYTHONPATH python3 .ci/check_install.py $(ARGS)
+
 gpu-check: $(SETUP) $(GPU_SETUP)
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 benchmark: $(SETUP)
+	$(PYTHON) -m benchmarks.importing
 	$(PYTHON) -m benchmarks.compilation
 	$(PYTHON) -m benchmarks.fusion
 	$(PYTHON) -m benchmarks.emulator

@@ -2,13 +2,12 @@
 
 import json
 import math
-import numbers
 from dataclasses import dataclass
-from typing import Any
 
 from sdfg_mma.arch.fragment_layout import REGISTER_BYTES
 from sdfg_mma.arch.gpus import ArchLike, GpuArch, get_arch
 from sdfg_mma.arch.instructions import MmaInstruction, instruction_named
+from sdfg_mma.arch.integers import positive_integer, positive_integers, round_down, round_up
 from sdfg_mma.arch.swizzle import TILE_ALIGNMENT, VECTOR_BYTES, WIDEST_SWIZZLE
 from sdfg_mma.arch.terms import Term, terms_of
 from sdfg_mma.errors import MmaError
@@ -24,18 +23,6 @@ _REGISTER_GRANULE = 8
 _BARRIER_BYTES = 8
 _LONGEST_TMA_BOX = 256
 _SHARE_UNIT = 16  # lines of a tile that one block of a cluster loads
-
-
-def positive_integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise MmaError(f"{name} is {value!r}: pass a positive integer.")
-    return int(value)
-
-
-def positive_integers(name: str, values: Any, count: int) -> tuple[int, ...]:
-    if not isinstance(values, tuple | list) or len(values) != count:
-        raise MmaError(f"{name} is {values!r}: pass {count} positive integers.")
-    return tuple(positive_integer(f"An entry of {name}={values!r}", value) for value in values)
 
 
 @dataclass(frozen=True, kw_only=True, init=False)
@@ -217,10 +204,10 @@ class MmaTiling:
             return partial_sums if self.k_warps > 1 else 0
         tile_bytes = self.stages * self.line_bytes
         rings = sum(
-            _round_up(side * planes * tile_bytes, TILE_ALIGNMENT)
+            round_up(side * planes * tile_bytes, TILE_ALIGNMENT)
             for side, planes in zip(self.block_shape, self.planes, strict=True)
         )
-        barriers = 2 * (_round_up(self.stages * _BARRIER_BYTES, VECTOR_BYTES) + self.ping_pong * _BARRIER_BYTES)
+        barriers = 2 * (round_up(self.stages * _BARRIER_BYTES, VECTOR_BYTES) + self.ping_pong * _BARRIER_BYTES)
         return rings + self.staging_bytes + (barriers if self.main_loop == WARP_SPECIALIZED else 0)
 
     @property
@@ -241,14 +228,14 @@ class MmaTiling:
 
     def launch_registers(self, arch: GpuArch) -> int:
         """The most registers that every thread can start with."""
-        return min(arch.max_thread_registers, _round_down(arch.registers // self.threads, _REGISTER_GRANULE))
+        return min(arch.max_thread_registers, round_down(arch.registers // self.threads, _REGISTER_GRANULE))
 
     def register_budget(self, arch: GpuArch) -> int:
         """The most registers that a computing thread can have, once the producer has given up its share."""
         at_launch = self.launch_registers(arch)
         if self.main_loop != WARP_SPECIALIZED or at_launch == arch.max_thread_registers:
             return at_launch
-        return _round_down(at_launch + max(0, at_launch - PRODUCER_REGISTERS) // self.waves, _REGISTER_GRANULE)
+        return round_down(at_launch + max(0, at_launch - PRODUCER_REGISTERS) // self.waves, _REGISTER_GRANULE)
 
     def check(self, arch: ArchLike) -> None:
         """Raises MmaError, with the reason and the numbers, unless `arch` can run this tiling."""
@@ -312,11 +299,3 @@ class MmaTiling:
                 "use fewer stages or a smaller tile"
             )
         return None
-
-
-def _round_up(value: int, unit: int) -> int:
-    return -(-value // unit) * unit
-
-
-def _round_down(value: int, unit: int) -> int:
-    return value // unit * unit

@@ -1,4 +1,4 @@
-"""Rewrites the table in types.md from the descriptors."""
+"""Rewrites the table in numerics.md from the descriptors."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from sdfg_mma import TensorLayout, choose_tiling
 from sdfg_mma.arch import KNOWN_ARCHS
 from sdfg_mma.arch.types import is_complex
 
-PAGE = Path(__file__).with_name("types.md")
+PAGE = Path(__file__).with_name("numerics.md")
 ROWS = [(dtype, "full") for dtype in ("float16", "bfloat16", "float32")] + [("float32", "fast"), ("float64", "full")]
 ROWS += [(dtype, precision) for dtype in ("float8_e4m3fn", "float8_e5m2") for precision in ("full", "fast")]
 ROWS += [(dtype, "full") for dtype in ("int8", "uint8", "int4", "uint4", "int32", "int64", "complex64", "complex128")]

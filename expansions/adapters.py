@@ -5,11 +5,11 @@ import itertools
 import dace
 import sympy
 from dace import subsets
-from dace.symbolic import CMod, int_floor
 
 from sdfg_mma.expansions.builder import GraphBuilder
-from sdfg_mma.product.extents import symbols_of
+from sdfg_mma.product.extents import symbols_of, unravel
 from sdfg_mma.product.flattening import HOST_STORAGES, Flattened
+from sdfg_mma.product.graph_edits import CopyEnd, add_copy_map
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.tensor import Tensor
 
@@ -62,19 +62,11 @@ def _add_copy(g: GraphBuilder, source: Tensor, target: Tensor) -> None:
         state.add_nedge(state.add_read(source.name), state.add_write(target.name), source.memlet)
         return
     # One dimension, since a grid's others end at 65535.
-    element = number = dace.symbol(g.unused("element"), dace.int64)
-    values, extents = {}, {index: target.extent(index) for index in target.own_indices}
-    for index, extent in reversed(extents.items()):
-        values[index], number = CMod(number, sympy.Max(1, extent)), int_floor(number, sympy.Max(1, extent))
+    element, extents = dace.symbol(g.unused("element"), dace.int64), [target.extent(one) for one in target.own_indices]
+    values = dict(zip(target.own_indices, unravel(element, [sympy.Max(1, one) for one in extents]), strict=True))
     schedule = dace.ScheduleType.CPU_Multicore if on_host[0] else dace.ScheduleType.GPU_Device
-    everything = subsets.Range([(0, g.evaluate("elements", sympy.Mul(*extents.values()), dace.int64) - 1, 1)])
+    everything = subsets.Range([(0, g.evaluate("elements", sympy.Mul(*extents), dace.int64) - 1, 1)])
     state = g.state("copy")
-    entry, exit_ = state.add_map("copy", {element.name: everything}, schedule)
+    read, written = (CopyEnd(state.add_access(t.name), None, t.memlet, t.element(values)) for t in (source, target))
+    entry = add_copy_map(state, {element.name: everything}, read, written, schedule)
     entry.map.gpu_block_size = None if on_host[0] else [256, 1, 1]
-    tasklet = state.add_tasklet("copy", {"_from": None}, {"_to": None}, "_to = _from")
-    entry.add_scope_connectors("source")
-    exit_.add_scope_connectors("target")
-    state.add_edge(state.add_read(source.name), None, entry, "IN_source", source.memlet)
-    state.add_edge(entry, "OUT_source", tasklet, "_from", source.element(values))
-    state.add_edge(tasklet, "_to", exit_, "IN_target", target.element(values))
-    state.add_edge(exit_, "OUT_target", state.add_write(target.name), None, target.memlet)

@@ -19,6 +19,7 @@ from sdfg_mma.nodes import (
     TmaLoad,
 )
 from sdfg_mma.product.extents import Extent
+from sdfg_mma.product.graph_edits import point
 from sdfg_mma.product.matrix import Pair
 
 
@@ -101,7 +102,7 @@ class BarrierRing(Ring):
         self.g.add(BarrierWait, f"wait_until_{name}", parity=parity, _barrier=self._barrier(name, index))
 
     def _barrier(self, name: str, index: Extent) -> dace.Memlet:
-        return dace.Memlet(data=self._barriers[name], subset=dace.subsets.Range([(index, index, 1)]))
+        return dace.Memlet(data=self._barriers[name], subset=point([index]))
 
 
 def place_in_cluster(g: KernelBuilder) -> Pair:

@@ -144,12 +144,8 @@ class _ChainBuilder(KernelBuilder):
             fragments[passing] = self._fragments(link, passing, (corner[0] + m * i, corner[1] + n * j), k_block)
             multiply(self, sums.part((i, j), part), fragments["A"], fragments["B"])
 
-    def _window(self, role: str, corner: Pair, k_block: Extent) -> tuple[Pair, Pair]:
-        (rows, columns), k = self.tiling.wave_shape, self.instruction.k
-        return ((corner[0], k * k_block), (rows, k)) if role == "A" else ((k * k_block, corner[1]), (k, columns))
-
     def _fragments(self, link: Link, role: str, corner: Pair, k_block: Extent) -> list[Fragments]:
-        window = self._window(role, corner, k_block)
+        window = self.step_window(role, corner, self.instruction.k * k_block)
         if role not in link.planes:
             return load_planes(self, role, self.plan.window(role, *window))
         registers, tiles = self.operand_fragments(role), self._planes[link.planes[role]]
@@ -165,7 +161,7 @@ class _ChainBuilder(KernelBuilder):
             "piece", self.plan.tile_grid[side] * steps, start=self._wave, step=self.waves, unroll=1
         ) as piece:
             start = self.tiling.wave_shape[side] * int_floor(piece, steps)
-            window = self._window(role, (start, start), CMod(piece, steps))
+            window = self.step_window(role, (start, start), self.instruction.k * CMod(piece, steps))
             for plane, fragments in enumerate(load_planes(self, role, self.plan.window(role, *window))):
                 tile = Matrix.whole(*self._planes[planes], plane).window(*window)
                 self.add(FragmentStore, f"prepare_{role}", operand=role, _fragments=fragments, _matrix=tile)

@@ -20,13 +20,11 @@ def compute_tile(g: KernelBuilder, tile: Extent) -> None:
     plan, tiling, k = g.plan, g.tiling, g.instruction.k
     (tile_row, tile_column), (wave_row, wave_column) = g.tile_corner(tile), g.wave_corner(g.wave_of_thread())
     row, column = g.let("row", tile_row + wave_row), g.let("column", tile_column + wave_column)
-    rows, columns = tiling.wave_shape
 
     accumulators = g.zeroed("accumulators")
     with g.k_loop() as k_block, g.unrolled("k_step", tiling.k_steps) as k_step:
         depth = tiling.k_depth * k_block + k * k_step
-        a = load_planes(g, "A", plan.window("A", (row, depth), (rows, k)))
-        b = load_planes(g, "B", plan.window("B", (depth, column), (k, columns)))
+        a, b = (load_planes(g, role, plan.window(role, *g.step_window(role, (row, column), depth))) for role in "AB")
         multiply(g, accumulators, a, b)
     redo_doubtful(g, accumulators, (row, column))
     store_directly(g, accumulators, (row, column))

@@ -19,6 +19,7 @@ from sdfg_mma.nodes import FragmentConvert, FragmentLoad, FragmentStore
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Step, position
 from sdfg_mma.product.extents import Extent, substitute, symbols_of
+from sdfg_mma.product.graph_edits import point
 from sdfg_mma.product.matrix import Matrix, Pair
 
 _OTHER_REGISTERS = 56  # what a thread needs here beside its sums and operands
@@ -144,7 +145,7 @@ class _EpilogueBuilder(GraphBuilder):
                 scalar = data.Scalar(self._epilogue.types[value], storage=dace.StorageType.Register)
                 self.transient(_name(value), scalar)
             index = place if value in self._fragments else (0,)
-            memlet = dace.Memlet(data=_name(value), subset=dace.subsets.Range([(at, at, 1) for at in index]))
+            memlet = dace.Memlet(data=_name(value), subset=point(index))
             return accesses.setdefault(value, nodes.AccessNode(_name(value), self.debuginfo)), memlet
 
         for step, tasklet in zip(self._epilogue.steps, tasklets, strict=True):

@@ -13,6 +13,7 @@ from dace.symbolic import CMod, int_floor
 
 from sdfg_mma.arch.fragment_layout import COLUMNS
 from sdfg_mma.arch.instructions import MmaInstruction
+from sdfg_mma.arch.integers import round_up
 from sdfg_mma.arch.swizzle import TILE_ALIGNMENT, VECTOR_BYTES
 from sdfg_mma.arch.tiling import DIRECT
 from sdfg_mma.arch.types import is_complex
@@ -24,7 +25,7 @@ from sdfg_mma.nodes import Block, FragmentAdd, FragmentFill, FragmentLoad, Fragm
 from sdfg_mma.nodes.block import WaveBlock
 from sdfg_mma.nodes.fragments import REGISTERS, Fragments
 from sdfg_mma.product.chain import Chain
-from sdfg_mma.product.extents import Extent
+from sdfg_mma.product.extents import Extent, unravel
 from sdfg_mma.product.matrix import ATOM_KEY, SWIZZLE_KEY, Batch, Matrix, Pair
 
 Container = tuple[str, data.Data]
@@ -81,8 +82,7 @@ class KernelBuilder(GraphBuilder):
         *outer, rows, columns = shape
         strides = [math.prod(shape[number + 1 :]) for number in range(len(outer))]
         strides += [columns, 1] if axis == COLUMNS else [1, rows]
-        unit = TILE_ALIGNMENT // dtype.bytes
-        size = -(-math.prod(shape) // unit) * unit
+        size = round_up(math.prod(shape), TILE_ALIGNMENT // dtype.bytes)
         location = {SWIZZLE_KEY: str(swizzle)} | ({ATOM_KEY: str(atom)} if atom != VECTOR_BYTES else {})
         return self.shared(
             name, dtype, shape, strides=strides, total_size=size, alignment=TILE_ALIGNMENT, location=location
@@ -139,15 +139,19 @@ class KernelBuilder(GraphBuilder):
 
     def select(self, batch: Batch, number: Extent) -> None:
         """Gives the indices of a batch the values of its matrix of this number."""
-        for place, (index, extent) in reversed(list(enumerate(batch))):
-            self.assign(index, CMod(number, extent) if place else number)
-            number = int_floor(number, extent)
+        for (index, _), value in zip(batch, unravel(number, [extent for _, extent in batch]), strict=True):
+            self.assign(index, value)
 
     def wave_corner(self, wave: Extent) -> Pair:
         """Where a wave's part of the block tile starts."""
         (down, across), (rows, columns) = self.tiling.warps, self.tiling.wave_shape
         row = self.let("wave_row", rows * int_floor(wave, across) if down > 1 else 0)
         return row, self.let("wave_column", columns * CMod(wave, across) if across > 1 else 0)
+
+    def step_window(self, role: str, wave_corner: Pair, depth: Extent) -> tuple[Pair, Pair]:
+        """The corner and the shape of what a wave multiplies of A or B in the step that starts at this depth of K."""
+        (row, column), (rows, columns), k = wave_corner, self.tiling.wave_shape, self.instruction.k
+        return ((row, depth), (rows, k)) if role == "A" else ((depth, column), (k, columns))
 
     def wave_of_thread(self) -> Extent:
         return self.let("wave", int_floor(self.thread, self.instruction.threads))

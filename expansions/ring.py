@@ -80,8 +80,5 @@ class Ring:
 
     def planes(self, role: str, k_step: Extent, wave_corner: Pair) -> list[Matrix]:
         """What a wave multiplies in one step of the current K block."""
-        (rows, columns), k = self.tiling.wave_shape, self.tiling.instruction.k
-        corner, shape = (
-            ((wave_corner[0], k * k_step), (rows, k)) if role == "A" else ((k * k_step, wave_corner[1]), (k, columns))
-        )
+        corner, shape = self.g.step_window(role, wave_corner, self.g.instruction.k * k_step)
         return [self.tile(role, self.stage, plane).window(corner, shape) for plane in range(self.g.plan.planes(role))]

@@ -9,7 +9,8 @@ import sympy
 from dace import data
 
 from sdfg_mma.arch.gpus import ArchLike, get_arch
-from sdfg_mma.arch.tiling import MmaTiling, positive_integer
+from sdfg_mma.arch.integers import positive_integer
+from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.arch.types import NIBBLES, as_dtype
 from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.errors import MmaError

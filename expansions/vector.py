@@ -51,12 +51,10 @@ def _has_vectors(plan: Plan, role: str) -> bool:
 
 def _multiply_span(g: KernelBuilder, sums: Fragments, corner: Pair, start: Extent, in_vectors: list[str]) -> None:
     """`in_vectors` names the operands whose windows are whole and aligned."""
-    (rows, columns), k = g.tiling.wave_shape, g.instruction.k
     fragments = {role: Fragments.whole(*g.operand_fragments(role), 0) for role in "AB"}
     with g.unrolled("k_step", g.tiling.k_steps) as k_step:
-        depth = start + k * k_step
-        for role, at, shape in (("A", (corner[0], depth), (rows, k)), ("B", (depth, corner[1]), (k, columns))):
-            whole = role in in_vectors
+        for role in "AB":
+            (at, shape), whole = g.step_window(role, corner, start + g.instruction.k * k_step), role in in_vectors
             window = g.plan.product.operand(role).window(at, shape) if whole else g.plan.window(role, at, shape)
             g.load(role, fragments[role], window, in_vectors=whole)
         g.mma(sums, fragments["A"], fragments["B"])

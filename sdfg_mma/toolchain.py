@@ -9,13 +9,11 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-from filelock import FileLock
-
 from sdfg_mma.errors import MmaError
 
-_EXTRA = 'install the extra, `pip install ".[cuda13]"` in a clone of sdfg_mma'
+INSTALL_THE_EXTRA = 'install the extra, `pip install ".[cuda13]"` in a clone of sdfg_mma'
 _REMEDIES = {
-    "nvcc": f"{_EXTRA}, or put a CUDA toolkit's nvcc on PATH",
+    "nvcc": f"{INSTALL_THE_EXTRA}, or put a CUDA toolkit's nvcc on PATH",
     "g++": "install a C++20 compiler, such as Debian's package g++",
     "cmake": "run `pip install cmake`",
     "compute-sanitizer": 'run `pip install "cuda-toolkit[sanitizer]==13.0.*"`',
@@ -35,14 +33,17 @@ def cache_dir() -> Path:
 
 def find_tool(name: str) -> Path:
     """The program `name`, from PATH, the NVIDIA wheels or this interpreter's scripts."""
-    if found := shutil.which(name):
+    in_scripts = shutil.which(name, path=sysconfig.get_path("scripts"))
+    if found := (name == "cmake" and in_scripts) or shutil.which(
+        name
+    ):  # a build too prefers the one that DaCe installs
         return Path(found)
     for wheel in _wheel_roots():
         if (wheel / "bin" / name).is_file():
             return (_toolkit_from(wheel) if name == "nvcc" else wheel) / "bin" / name
-    if found := shutil.which(name, path=sysconfig.get_path("scripts")):
-        return Path(found)
-    raise MmaError(f"{name} was not found: {_REMEDIES.get(name, _EXTRA)}.")
+    if in_scripts:
+        return Path(in_scripts)
+    raise MmaError(f"{name} was not found: {_REMEDIES.get(name, INSTALL_THE_EXTRA)}.")
 
 
 def toolkit_root() -> Path:
@@ -55,7 +56,11 @@ def run_tool(name: str, *arguments: str | Path) -> str:
     environment = dict(os.environ)
     if name == "cuobjdump" and "-sass" in arguments:
         environment["NVDISASM_PATH"] = str(find_tool("nvdisasm").parent)
-    done = subprocess.run([find_tool(name), *arguments], capture_output=True, text=True, env=environment, check=False)
+    command = [find_tool(name), *arguments]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    except OSError as error:
+        raise MmaError(f"{command[0]} cannot be started ({error.strerror}): install it again.") from error
     if done.returncode:
         raise MmaError(f"{name} failed with status {done.returncode}:\n{done.stdout}{done.stderr}")
     return done.stdout + done.stderr
@@ -79,6 +84,8 @@ def _wheel_roots() -> list[Path]:
 
 def _toolkit_from(wheel: Path) -> Path:
     """Links the wheels' files into the layout that CMake expects of a toolkit."""
+    from filelock import FileLock  # slow to import
+
     root = cache_dir() / f"toolkit-{hashlib.sha256(bytes(wheel)).hexdigest()[:12]}"
     links = {root / "include": wheel / "include", root / "nvvm": wheel / "nvvm", root / "lib64": root / "lib"}
     links |= {root / folder / file.name: file for folder in ("bin", "lib") for file in (wheel / folder).iterdir()}

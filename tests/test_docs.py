@@ -20,4 +20,14 @@ def test_the_code_of_a_page_runs(page, tmp_path):
 
 
 def test_the_table_of_types_is_up_to_date():
-    assert runpy.run_path(ROOT / "docs" / "types_table.py")["updated_page"]() == PAGES["types.md"]
+    assert runpy.run_path(ROOT / "docs" / "types_table.py")["updated_page"]() == PAGES["numerics.md"]
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
+)
+def test_every_link_leads_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / target).exists(), target
+        headings = re.findall(r"^#+ (.*)", PAGES[Path(target).name or page.name], re.MULTILINE) if anchor else [""]
+        assert anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}

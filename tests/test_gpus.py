@@ -60,6 +60,12 @@ def test_a_users_own_descriptor_survives_saving():
     assert (c == 16).all() and our_kernels(run) == ["pipelined"] and ".target sm_86" in run.kernels[0].ptx
 
 
+@pytest.mark.parametrize("kind", [sdfg_mma.GpuMmaExpander, sdfg_mma.FuseChain])
+def test_a_transformation_saves_a_users_own_descriptor(kind):
+    own = dataclasses.replace(get_arch("sm_80"), name="own")
+    assert kind.arch.from_json(kind.arch.to_json(own)) == own
+
+
 @pytest.mark.parametrize(
     "change", [{"target": "sm_80"}, {"instructions": ["mma"]}, {"warp_size": 64}, {"sm_count": 0}], ids=str
 )

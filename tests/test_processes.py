@@ -45,6 +45,13 @@ assert "cupy" not in sys.modules
     finish(start(code))
 
 
+def test_importing_leaves_the_slow_parts_for_their_first_use():
+    loaded = finish(start("import sys, sdfg_mma; print(*sys.modules)"))[0].split()
+    slow = {"cupy", "filelock", "pytest", "tqdm", "dace.codegen.targets", "dace.transformation.passes"}
+    slow |= {f"sdfg_mma.{part}" for part in ("display", "emulator", "runtime", "testing")}
+    assert "sdfg_mma.nodes" in loaded and not slow.intersection(loaded)
+
+
 def test_the_emulator_announces_itself_once_and_works_beside_cupy():
     output, errors = finish(start("import cupy; cupy.cuda.is_available()" + RUN_MM * 2))
     assert output.count("emulator programs_mm_warp_specialized") == 2

@@ -28,7 +28,11 @@ LAYERS = [
     "runtime",
     "blas",
     "display",
+    "testing",
+    "graph_files",
+    "cli",
 ]
+OUTSIDE_THE_LAYERS = {"__init__", "__main__", "emulator"}
 
 
 def imported_parts(file):
@@ -46,10 +50,21 @@ def test_imports_run_one_way(layer):
     assert files and {part for file in files for part in imported_parts(file)} <= allowed
 
 
+def test_every_part_has_its_place():
+    parts = {path.stem for path in PACKAGE.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()}
+    assert parts == {*LAYERS, *OUTSIDE_THE_LAYERS}
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(sdfg_mma, name).__name__.endswith(name) for name in sdfg_mma.__all__)
+    assert set(sdfg_mma.__all__) <= set(dir(sdfg_mma)) and not hasattr(sdfg_mma, "absent")
+
+
 def test_the_private_names_of_dace_that_we_use_still_mean_the_same():
     with dace.config.set_temporary("compiler", "cuda", "backend", value="cuda"):
         codes = {code.title: code.clean_code for code in CONFIGURATIONS["pipelined"].expand().generate_code()}
     kernel, host = codes["kernels0"], codes["Frame"]
+    assert internals.DYNAMIC_SHARED_MEMORY == cuda._DYNAMIC_SHARED_MEMORY_SYMBOL
     assert kernel.count(internals.DYNAMIC_SHARED_MEMORY) > 1
     assert f", {CONFIGURATIONS['pipelined'].tiling.shared_bytes}, __stream" in kernel
     assert re.search(r"launch_\w+\(__state->gpu_context->streams\[0\]", host)

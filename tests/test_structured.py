@@ -211,3 +211,60 @@ def test_symbolic_sides_are_compared_in_each_call():
 def test_a_bad_flag_is_named(kind, flags):
     with pytest.raises(MmaError, match=f"{next(iter(flags))} is"):
         kind("call", **flags)
+
+
+@dace.program
+def thin_slices(A: dace.float64[6, 6], B: dace.float64[6, 6], C: dace.float64[6, 6]):
+    trmm(A, B[:, 0:1], C[:, 2:3], lower=True, beta=1)
+    symm(A, B[4:5], B[4:5], lower=False, side="right")
+    T = C.T.copy()
+    trmm(A, B[:, 1], T[3], lower=True)
+    return T
+
+
+@dace.program
+def run_time_factors(
+    A: dace.complex128[N, N], B: dace.complex128[N, 4], C: dace.complex128[N, 4], b: dace.complex128[1]
+):
+    trmm(A, B, C, lower=True, alpha=1j * N, beta=b[0])
+
+
+def by_both_routes(sdfg):
+    with dace.config.set_temporary("compiler", "allow_view_arguments", value=True):
+        yield sdfg_mma.compile(sdfg, "sm_80", "emulator", wave_tile_hint=(1, 1))
+        yield sdfg.compile()
+
+
+def test_a_slice_may_be_one_column_or_one_row():
+    for run in by_both_routes(thin_slices.to_sdfg()):
+        check_call(run, plain_function(thin_slices, {}), arguments_for(thin_slices, {}))
+
+
+def test_complex_factors_at_run_time():
+    for run in by_both_routes(run_time_factors.to_sdfg()):
+        for beta, before, expected in ((2j, 1, 7j), (0j, np.nan, 5j)):
+            c = np.full((5, 4), before, complex)
+            run(A=np.eye(5, dtype=complex), B=np.ones((5, 4), complex), C=c, b=np.array([beta]), N=5)
+            assert (c == expected).all()
+
+
+def test_a_symbolic_factor_is_not_divided_as_an_integer():
+    sdfg = graph_for([TRMMS[0].with_flags(alpha=N / 2, beta=1 / N)], "float64", N, 2, storage=dace.StorageType.Default)
+    for run in by_both_routes(sdfg):
+        c = np.full((5, 2), 5.0)
+        run(A0=np.eye(5), B0=np.ones((5, 2)), C0=c, N=5)
+        assert (c == 3.5).all()
+
+
+def test_a_result_that_dace_would_copy_is_refused():
+    @dace.program
+    def transposed(A: dace.float64[6, 6], C: dace.float64[6, 6]):
+        trmm(A, A, C.T, lower=True)
+
+    @dace.program
+    def slice_of_a_transpose(A: dace.float64[6, 6], C: dace.float64[6, 6]):
+        symm(A, A[:, :3], np.transpose(C)[:, 3:], lower=True)
+
+    for program in (transposed, slice_of_a_transpose):
+        with pytest.raises(MmaError, match="copy of its result"):
+            program.to_sdfg()

@@ -1,6 +1,6 @@
 """Triangular and symmetric products, as functions to call in a dace.program."""
 
-from sdfg_mma.blas import pure  # noqa: F401  (registers the implementation)
+from sdfg_mma.blas import frontend, pure  # noqa: F401  (they register with DaCe)
 from sdfg_mma.blas.functions import symm, symv, trmm
 
 __all__ = ["symm", "symv", "trmm"]

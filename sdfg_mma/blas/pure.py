@@ -10,6 +10,7 @@ from dace.transformation.transformation import ExpandTransformation
 
 from sdfg_mma.arch.types import is_complex
 from sdfg_mma.codegen.labels import as_identifier
+from sdfg_mma.codegen.printing import widest_factor
 from sdfg_mma.errors import MmaError
 from sdfg_mma.expansions.builder import as_argument
 from sdfg_mma.planning.arithmetic import Arithmetic
@@ -48,8 +49,9 @@ class _ExpandPure(ExpandTransformation):
         _add_products(maps, node, *((a, b) if node.is_left else (b, a)), sums)
         total, inputs = f"{_factor(sums, work.alpha)} * _sum" if work.alpha != 1 else "_sum", {"_sum": sums}
         if work.addend:
-            added = f"{total} + {_factor(sums, work.beta)} * {_cast(sums, '_old')}"
-            total, inputs["_old"] = added if work.beta.is_number else f"({total}) if {work.beta} == 0 else ({added})", y
+            beta, inputs["_old"] = _factor(sums, work.beta), y
+            added = f"{total} + {beta} * {_cast(sums, '_old')}"
+            total = added if work.beta.is_number else f"({total}) if {beta} == {_cast(sums, '0')} else ({added})"
         maps.add("store", sums.own_indices, inputs, f"_to = {_cast(y, total)}", y)
         return body
 
@@ -123,9 +125,7 @@ def _cast(like: Tensor, value: str) -> str:
 
 
 def _factor(like: Tensor, value: sympy.Expr) -> str:
-    if value.is_number and not value.is_real:
-        return _cast(like, f"{complex(value).real!r}, {complex(value).imag!r}")
-    return _cast(like, repr(float(value)) if value.is_number and not value.is_Integer else dace.symbolic.symstr(value))
+    return _cast(like, widest_factor(value, like.dtype, cpp=False))
 
 
 for _kind in (Trmm, Symm, Symv):

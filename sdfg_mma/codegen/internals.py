@@ -4,9 +4,8 @@ from typing import Any
 
 import dace
 from dace.codegen import common
-from dace.codegen.targets import cuda
 
-DYNAMIC_SHARED_MEMORY: str = cuda._DYNAMIC_SHARED_MEMORY_SYMBOL
+DYNAMIC_SHARED_MEMORY = "__dace_dynsmem_extern"
 
 
 def dynamic_shared_bytes(kernel: dace.nodes.MapEntry) -> Any:
@@ -21,3 +20,8 @@ def stream_of(kernel: dace.nodes.MapEntry) -> str:
 def name_in_kernel(frame: Any, sdfg: dace.SDFG, name: str) -> str:
     """Device code qualifies the names of containers that another SDFG allocates."""
     return name if frame.where_allocated.get((sdfg, name), sdfg) is sdfg else f"__{sdfg.cfg_id}_{name}"
+
+
+def on_current_gpu(cuda_source: str) -> str:
+    """DaCe's initialization selects GPU 0, and has no setting for another."""
+    return cuda_source.replace("const int __dace_device = 0;", "int __dace_device = 0; cudaGetDevice(&__dace_device);")

@@ -14,7 +14,6 @@ from dace.codegen.codeobject import CodeObject
 from dace.codegen.dispatcher import DefinedType
 from dace.codegen.prettycode import CodeIOStream
 from dace.codegen.target import TargetCodeGenerator
-from dace.codegen.targets import cpp
 from dace.sdfg import utils
 from dace.sdfg.scope import is_devicelevel_gpu, is_in_scope
 
@@ -106,6 +105,8 @@ class KernelTarget(TargetCodeGenerator):
     def generate_scope(
         self, sdfg: dace.SDFG, cfg: Any, scope: Any, state_id: int, functions: CodeIOStream, callsite: CodeIOStream
     ) -> None:
+        from dace.codegen.targets import cpp  # slow to import
+
         state, launch = cfg.state(state_id), scope.source_nodes()[0]
         cuda = self.dispatcher.get_scope_dispatcher(dtypes.ScheduleType.GPU_Device)
         self.dispatcher.used_targets.add(cuda)

@@ -10,8 +10,8 @@ from sdfg_mma.product.extents import Extent, exact
 
 
 class _IntegerPrinter(DaceSympyPrinter):
-    def __init__(self, symbol_format: str) -> None:
-        super().__init__(None, cpp_mode=True)
+    def __init__(self, symbol_format: str, *, cpp: bool = True) -> None:
+        super().__init__(None, cpp_mode=cpp)
         self.symbol_format = symbol_format
 
     def _print_Symbol(self, symbol: sympy.Symbol) -> str:
@@ -40,16 +40,30 @@ def wide(value: Extent) -> str:
     return f"int64_t({_IntegerPrinter('int64_t({})').doprint(exact(value))})"
 
 
-def factor(value: sympy.Expr, dtype: dace.typeclass) -> str:
-    """A scalar such as alpha, in the given type."""
+class _FactorPrinter(_IntegerPrinter):
+    """Each symbol is widened before any arithmetic, so that N / 2 is no integer division."""
+
+    def __init__(self, dtype: dace.typeclass, *, cpp: bool) -> None:
+        widest = dace.int64 if is_integer(dtype) else dace.complex128 if is_complex(dtype) else dace.float64
+        self.widest = widest.ctype if cpp else f"dace.{widest.to_string()}"
+        super().__init__(f"{self.widest}({{}})", cpp=cpp)
+
+    def _print_ImaginaryUnit(self, unit: sympy.Expr) -> str:
+        return f"{self.widest}(0, 1)"
+
+
+def widest_factor(value: sympy.Expr, dtype: dace.typeclass, *, cpp: bool = True) -> str:
+    """A scalar such as alpha, in the widest type of the given one's kind; as C++, or for a Python tasklet."""
+    printer = _FactorPrinter(dtype, cpp=cpp)
     if not value.is_number:
-        widest = "int64_t" if is_integer(dtype) else "dace::complex128" if is_complex(dtype) else "double"
-        text = _IntegerPrinter(f"{widest}({{}})").doprint(value.evalf() if is_complex(dtype) else value)
-    elif value.is_real:
-        text = repr(int(value) if is_integer(dtype) else float(value))
-    else:
-        text = f"dace::complex128({complex(value).real!r}, {complex(value).imag!r})"
-    return f"sdfg_mma::convert<{dtype.ctype}>({text})"
+        return str(printer.doprint(value.evalf(17) if is_complex(dtype) else value))
+    if value.is_real:
+        return repr(int(value) if is_integer(dtype) else float(value))
+    return f"{printer.widest}({complex(value).real!r}, {complex(value).imag!r})"
+
+
+def factor(value: sympy.Expr, dtype: dace.typeclass) -> str:
+    return f"sdfg_mma::convert<{dtype.ctype}>({widest_factor(value, dtype)})"
 
 
 def unrolled(variable: sympy.Symbol | str, count: int, *body: str) -> str:

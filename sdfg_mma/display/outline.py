@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from sdfg_mma.arch.tiling import positive_integer
+from sdfg_mma.arch.integers import positive_integer
 from sdfg_mma.display.arguments import graph_of
 from sdfg_mma.display.canvas import FAINT, HEADING_HEIGHT, INK, MARGIN, RULE, Canvas, Picture, shortened, width_of
 from sdfg_mma.display.steps import Step, steps_of

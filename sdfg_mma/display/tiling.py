@@ -17,8 +17,8 @@ from sdfg_mma.display.canvas import FAINT, HEADING_HEIGHT, INK, MARGIN, PAPER, C
 from sdfg_mma.errors import MmaError
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.nodes import ProductCheck
-from sdfg_mma.nodes.host import LARGEST_EXTENT
-from sdfg_mma.passes.expansion import checks_in
+from sdfg_mma.nodes.product_check import LARGEST_EXTENT
+from sdfg_mma.passes.replacing import checks_in
 from sdfg_mma.product.extents import substitute, symbols_of
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import Product, Requirement, open_requirements

@@ -12,7 +12,6 @@ import sympy
 from dace import data, nodes
 from dace.sdfg.state import ControlFlowRegion, LoopRegion
 from dace.symbolic import pystr_to_symbolic
-from dace.transformation.passes.analysis import loop_analysis
 
 from sdfg_mma.arch.types import is_integer
 from sdfg_mma.fusion.flow import Flow
@@ -25,6 +24,7 @@ from sdfg_mma.product.elementwise import position
 from sdfg_mma.product.extents import exact, provably_equal, substitute, symbols_of
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.reading import tensor_at
+from sdfg_mma.product.scopes import is_view
 from sdfg_mma.product.tensor import Contraction, Tensor, is_result
 from sdfg_mma.product.uses import Uses
 
@@ -57,6 +57,8 @@ def chain_of_map(inside: Scope) -> Chain:
 
 
 def chain_of_loop(loop: LoopRegion, uses: Uses) -> Chain:
+    from dace.transformation.passes.analysis import loop_analysis  # slow to import
+
     bounds = (
         loop_analysis.get_init_assignment(loop),
         loop_analysis.get_loop_end(loop),
@@ -85,10 +87,9 @@ def _links(scope: Scope, varying: set[str]) -> list[Contraction]:
     fuse_neighbours(flow)
     refusals = [refusal for product in flow.products for refusal in product.refusals.values()]
     for node in flow.graph if flow.products else scope.children:
-        is_view = isinstance(node, nodes.AccessNode) and isinstance(node.desc(scope.state.sdfg), data.View)
         if not isinstance(node, ProductStatement | nodes.AccessNode) or not flow.products:
             raise Unfusable(f"its body holds more than products ({(refusals or [node.label])[0]})")
-        if is_view and node in scope.children:
+        if is_view(scope.state, node) and node in scope.children:
             raise Unfusable(f"its body reshapes {node.label}")
     if flow.unread_copies:
         raise Unfusable("its body holds a copy that adds or reshapes")

@@ -27,7 +27,7 @@ from sdfg_mma.fusion.statements import (
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.product.fused import FusedProduct
 from sdfg_mma.product.reading import is_ours, is_product, read_contraction
-from sdfg_mma.product.scopes import root_of_access
+from sdfg_mma.product.scopes import is_view, root_of_access
 from sdfg_mma.product.temporaries import Widening, widening_of
 from sdfg_mma.product.tensor import Contraction, Tensor
 
@@ -102,10 +102,7 @@ class Flow:
         ends = [end for end in (edge.src, edge.dst) if end not in borders]
         if edge.data.is_empty() or not all(isinstance(end, nodes.AccessNode) for end in ends):
             return False
-        return not any(self._is_view(end) and utils.get_view_edge(self.state, end) is edge for end in ends)
-
-    def _is_view(self, node: Any) -> bool:
-        return isinstance(node, nodes.AccessNode) and isinstance(self.state.sdfg.arrays.get(node.data), data.View)
+        return not any(is_view(self.state, end) and utils.get_view_edge(self.state, end) is edge for end in ends)
 
     def _add_other_edges(self) -> None:
         children = self.scope.children
@@ -118,7 +115,7 @@ class Flow:
                 if edge.dst in children and (edge.data.is_empty() or not is_read):
                     self.graph.add_edge(head, after, orders=edge.data.is_empty())
         # Statements see past the views that they can.
-        views = [node for node in children if self._is_view(node)]
+        views = [node for node in children if is_view(self.state, node)]
         while idle := [view for view in views if view in self.graph and self._leads_nowhere(view)]:
             self.graph.remove_nodes_from(idle)
 
@@ -147,7 +144,7 @@ class Flow:
         """By the container that owns their memory."""
         found = collections.defaultdict(list)
         for access in (node for node in self.graph if isinstance(node, nodes.AccessNode) and node in self.state.nx):
-            is_read_view = self._is_view(access) and any(self.state.in_edges_by_connector(access, "views"))
+            is_read_view = is_view(self.state, access) and any(self.state.in_edges_by_connector(access, "views"))
             if self.graph.pred[access] and not is_read_view:
                 found[root_of_access(self.state, access)].append(access)
         return found
@@ -251,7 +248,7 @@ class Flow:
         state = self.state
         while candidates:
             if isinstance(node := candidates.pop(), nodes.AccessNode) and node in state.nx:
-                is_idle_view = self._is_view(node) and node not in self.graph
+                is_idle_view = is_view(self.state, node) and node not in self.graph
                 if is_idle_view or not state.degree(node):
                     candidates += [*state.predecessors(node), *state.successors(node)]
                     self.uses.remove(state, [node])

@@ -8,13 +8,14 @@ from typing import Any
 import dace
 import networkx as nx
 import sympy
-from dace import data, nodes, subsets
+from dace import data, nodes
 from dace.frontend.operations import detect_reduction_type
 
 from sdfg_mma.arch.types import is_element_type
 from sdfg_mma.fusion.scope import Scope, Unfusable, over_iterations
 from sdfg_mma.fusion.statements import MapStatement, conversion
 from sdfg_mma.product.elementwise import Elementwise, Step, position
+from sdfg_mma.product.scopes import subset_in
 from sdfg_mma.product.tensor import Tensor
 
 
@@ -77,8 +78,7 @@ class _MapReader:
         access = path[0].src if reads else path[-1].dst
         if not isinstance(access, nodes.AccessNode):
             raise Unfusable("it is connected straight to a tasklet")
-        region: subsets.Range | None = edge.data.subset if edge.data.data == access.data else edge.data.other_subset
-        element = self.body.tensor(access, region)
+        element = self.body.tensor(access, subset_in(access, edge))
         if any(length != 1 for length in element.lengths):
             raise Unfusable(f"each iteration takes more than one element of {access.data}")
         element = dataclasses.replace(element, indices=(None,) * len(element.ranges))

@@ -16,7 +16,7 @@ from sdfg_mma.errors import MmaError
 from sdfg_mma.product.extents import provably_equal, range_length, substitute, symbols_of
 from sdfg_mma.product.flattening import HOST_STORAGES
 from sdfg_mma.product.reading import declared_types, may_be_factor, tensor_at
-from sdfg_mma.product.scopes import access_of
+from sdfg_mma.product.scopes import access_of, subset_in
 from sdfg_mma.product.tensor import Tensor
 from sdfg_mma.product.uses import Uses
 
@@ -162,7 +162,7 @@ class Scope:
             return tensor
         path = state.memlet_path(link)
         viewed = path[0].src if reads else path[-1].dst
-        whole = self.tensor(viewed, link.data.subset if link.data.data == viewed.data else link.data.other_subset)
+        whole = self.tensor(viewed, subset_in(viewed, link))
         axes = _axes_of_slice(tensor.desc, whole)
         return tensor if axes is None else self.past_views(tensor.within(whole, axes))
 

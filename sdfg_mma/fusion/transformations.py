@@ -10,7 +10,7 @@ from dace.sdfg import utils
 from dace.sdfg.state import ControlFlowRegion, LoopRegion
 from dace.transformation import transformation
 
-from sdfg_mma.arch.gpus import get_arch
+from sdfg_mma.arch.gpus import GpuArch, get_arch
 from sdfg_mma.errors import MmaError
 from sdfg_mma.fusion.batches import Batching, check_chainable, check_nothing_leaks
 from sdfg_mma.fusion.bodies import chain_of_loop, chain_of_map
@@ -26,6 +26,17 @@ from sdfg_mma.product.scopes import enclosing_maps
 from sdfg_mma.product.uses import Uses
 
 Change = Callable[[], Any]
+
+
+def arch_property(description: str) -> properties.Property:
+    return properties.Property(
+        dtype=object,
+        default=None,
+        allow_none=True,
+        to_json=lambda arch: arch and get_arch(arch).to_json(),
+        from_json=lambda text, context=None: text and GpuArch.from_json(text),
+        desc=f"{description}; by default the present one, else sm_90",
+    )
 
 
 class _Step:
@@ -128,14 +139,7 @@ class BatchMap(_Step, transformation.SingleStateTransformation):
 class FuseChain(BatchMap):
     """Replaces a map over small products by one node, which becomes one kernel."""
 
-    arch = properties.Property(
-        dtype=object,
-        default=None,
-        allow_none=True,
-        to_json=lambda arch: arch and get_arch(arch).to_json(),
-        from_json=lambda text, context=None: text,
-        desc="The GPU whose shared memory the chain must fit; by default the present one, else sm_90",
-    )
+    arch = arch_property("The GPU whose shared memory the chain must fit")
 
     def batching(self, chain: Chain) -> Batching:
         check_chainable(chain, get_arch(self.arch), "full")

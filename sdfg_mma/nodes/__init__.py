@@ -22,7 +22,6 @@ from sdfg_mma.nodes.fragment_memory import FragmentLoad, FragmentStore
 from sdfg_mma.nodes.host import (
     AlignmentTest,
     Evaluate,
-    ProductCheck,
     SmCount,
     TensorMapEncode,
     VariantChoice,
@@ -32,6 +31,7 @@ from sdfg_mma.nodes.host import (
 from sdfg_mma.nodes.mma import FragmentMma
 from sdfg_mma.nodes.packing import TilePack
 from sdfg_mma.nodes.patches import IndexLoad, PatchCopy
+from sdfg_mma.nodes.product_check import ProductCheck
 from sdfg_mma.nodes.queues import AsyncCommit, AsyncFence, AsyncWait
 from sdfg_mma.nodes.roles import Elect, SetRegisters, WaveIndex
 from sdfg_mma.nodes.tile_copies import TileLoad, TileStore

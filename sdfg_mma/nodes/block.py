@@ -13,6 +13,7 @@ from sdfg_mma.codegen.environments import MmaDevice, MmaHost
 from sdfg_mma.codegen.labels import as_identifier, text_property
 from sdfg_mma.errors import MmaError
 from sdfg_mma.product.extents import range_length, symbols_of
+from sdfg_mma.product.saved_node import SavedByPublicName
 from sdfg_mma.product.scopes import enclosing_map, in_kernel
 
 Storage = dtypes.StorageType
@@ -108,7 +109,7 @@ class LowerBlock(ExpandTransformation):
 
 
 @dace.library.node
-class Block(nodes.LibraryNode):
+class Block(SavedByPublicName):
     """One step of a kernel, or of the host code that launches it. Properties are given by keyword."""
 
     implementations: ClassVar[dict[str, type]] = {"CUDA": LowerBlock}
@@ -153,12 +154,6 @@ class Block(nodes.LibraryNode):
     def free_symbols(self) -> set[str]:
         shapes = [value for kind, value in self.properties() if isinstance(kind, properties.ShapeProperty)]
         return set(super().free_symbols) | symbols_of(size for shape in shapes for size in shape).keys()
-
-    def to_json(self, parent: Any) -> dict[str, Any]:
-        saved: dict[str, Any] = super().to_json(parent)
-        if type(self).__module__.startswith(f"{__package__}."):
-            saved["classpath"] = f"{__package__}.{type(self).__name__}"  # files outlive our module layout
-        return saved
 
 
 @properties.make_properties

@@ -9,8 +9,8 @@ from dace import nodes
 from sdfg_mma.errors import UnsupportedInKernel, UnsupportedProduct
 from sdfg_mma.expansions.chain import chain_graph
 from sdfg_mma.nodes import ProductChain
-from sdfg_mma.passes.expansion import Campaign, blamed_on, check_on_host, replace_by_graph, take_turns
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.replacing import Campaign, blamed_on, check_on_host, replace_by_graph, take_turns
 from sdfg_mma.planning.chains import plan_chain
 from sdfg_mma.planning.tilings import remark_on
 from sdfg_mma.product.chain import Chain

@@ -18,6 +18,8 @@ from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.errors import UnsupportedInKernel
 from sdfg_mma.nodes import Block, Synchronize
 from sdfg_mma.passes.block_memory import Accesses, check_shareable, share_containers
+from sdfg_mma.product.extents import unravel
+from sdfg_mma.product.graph_edits import CopyEnd, add_copy_map, enclose, point
 from sdfg_mma.product.reading import is_product
 from sdfg_mma.product.scopes import enclosing_maps, enclosing_nodes
 
@@ -192,47 +194,19 @@ def _copy_with_map(state: dace.SDFGState, edge: Any, source: nodes.AccessNode, t
         for region, end in zip(regions, (source, target), strict=True)
     )
     index = dace.symbol(sdfg.find_new_symbol("mma_element"))
-    entry, exit_ = state.add_map("copy", {index.name: subsets.Range([(0, memlet.subset.num_elements_exact() - 1, 1)])})
-    tasklet = state.add_tasklet("copy", {"_from": None}, {"_to": None}, "_to = _from")
-    entry.add_scope_connectors("copied")
-    exit_.add_scope_connectors("copied")
-    state.add_edge(
-        edge.src, edge.src_conn, entry, "IN_copied", dace.Memlet(data=source.data, subset=copy.deepcopy(read))
-    )
-    state.add_edge(entry, "OUT_copied", tasklet, "_from", dace.Memlet(data=source.data, subset=_nth(read, index)))
-    state.add_edge(
-        tasklet, "_to", exit_, "IN_copied", dace.Memlet(data=target.data, subset=_nth(written, index), wcr=memlet.wcr)
-    )
-    whole = dace.Memlet(data=target.data, subset=copy.deepcopy(written), wcr=memlet.wcr)
-    state.add_edge(exit_, "OUT_copied", edge.dst, edge.dst_conn, whole)
+    elements = {index.name: subsets.Range([(0, memlet.subset.num_elements_exact() - 1, 1)])}
+    reads = [dace.Memlet(data=source.data, subset=part) for part in (copy.deepcopy(read), _nth(read, index))]
+    writes = [
+        dace.Memlet(data=target.data, subset=part, wcr=memlet.wcr)
+        for part in (copy.deepcopy(written), _nth(written, index))
+    ]
+    add_copy_map(state, elements, CopyEnd(edge.src, edge.src_conn, *reads), CopyEnd(edge.dst, edge.dst_conn, *writes))
     state.remove_edge(edge)
 
 
 def _nth(region: subsets.Range, index: sympy.Expr) -> subsets.Range:
-    point = []
-    for (start, _, step), size in reversed(list(zip(region.ndrange(), region.size_exact(), strict=True))):
-        point.append(start if size == 1 else start + step * dace.symbolic.CMod(index, size))
-        index = dace.symbolic.int_floor(index, size)
-    return subsets.Range([(place, place, 1) for place in reversed(point)])
-
-
-def enclose(
-    state: dace.SDFGState, first: Any, last: Any, label: str, ranges: dict[str, Any], schedule: dace.ScheduleType
-) -> tuple[nodes.MapEntry, nodes.MapExit]:
-    """Puts a new map around the nodes from `first` to `last`."""
-    entry, exit_ = state.add_map(label, {name: subsets.Range([bounds]) for name, bounds in ranges.items()}, schedule)
-    for gate, edges in ((entry, state.in_edges(first)), (exit_, state.out_edges(last))):
-        for number, edge in enumerate(edges):
-            into, out_of = (None, None) if edge.data.is_empty() else (f"IN_{number}", f"OUT_{number}")
-            if into:
-                gate.add_scope_connectors(str(number))
-            state.add_edge(edge.src, edge.src_conn, gate, into, edge.data)
-            state.add_edge(gate, out_of, edge.dst, edge.dst_conn, copy.deepcopy(edge.data))
-            state.remove_edge(edge)
-    for source, target in ((entry, first), (last, exit_)):
-        if not state.edges_between(source, target):
-            state.add_nedge(source, target, dace.Memlet())
-    return entry, exit_
+    places = zip(region.ndrange(), unravel(index, region.size_exact()), strict=True)
+    return point(start + step * place for (start, _, step), place in places)
 
 
 def _separate_by_barriers(state: dace.SDFGState, scope: nodes.MapEntry | None, steps: list[tuple[Any, Any]]) -> None:

@@ -14,8 +14,9 @@ from sdfg_mma.errors import UnsupportedInKernel, UnsupportedProduct
 from sdfg_mma.expansions.builder import as_argument
 from sdfg_mma.nodes import ProductChain
 from sdfg_mma.passes.chains import ChainExpansion
-from sdfg_mma.passes.expansion import Campaign, Expansion, blamed_on, keep_implicit_addend, replace_by_graph
+from sdfg_mma.passes.expansion import Expansion
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.replacing import Campaign, blamed_on, keep_implicit_addend, replace_by_graph
 from sdfg_mma.product.extents import range_length, upper_bound
 from sdfg_mma.product.notation import einsum_words
 from sdfg_mma.product.scopes import in_kernel, root_container

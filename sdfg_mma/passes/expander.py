@@ -10,18 +10,18 @@ from dace.libraries import blas
 from dace.sdfg import utils
 from dace.transformation import transformation
 
-from sdfg_mma.arch.gpus import ArchLike, GpuArch, get_arch
+from sdfg_mma.arch.gpus import ArchLike
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import MmaError
 from sdfg_mma.fusion.epilogues import fuse_epilogue
 from sdfg_mma.fusion.prologues import fuse_prologue
 from sdfg_mma.fusion.scope import Unfusable
-from sdfg_mma.fusion.transformations import fusing
+from sdfg_mma.fusion.transformations import arch_property, fusing
 from sdfg_mma.nodes import Synchronize
 from sdfg_mma.passes.einsums import Decision, decide
-from sdfg_mma.passes.expansion import Campaign
 from sdfg_mma.passes.offload import is_on_gpu
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.replacing import Campaign
 from sdfg_mma.product.fused import IMPLEMENTATION
 from sdfg_mma.product.reading import PRODUCT_NODES, is_product
 from sdfg_mma.product.scopes import enclosing_nodes
@@ -38,14 +38,7 @@ class GpuMmaExpander(transformation.SingleStateTransformation):
 
     product = transformation.PatternNode(nodes.LibraryNode)
 
-    arch = properties.Property(
-        dtype=object,
-        default=None,
-        allow_none=True,
-        to_json=lambda arch: arch and get_arch(arch).to_json(),
-        from_json=lambda text, context=None: text and GpuArch.from_json(text),
-        desc="The GPU to expand for; by default the present one, else sm_90",
-    )
+    arch = arch_property("The GPU to expand for")
     tiling = properties.Property(
         dtype=MmaTiling,
         default=None,

@@ -6,8 +6,8 @@ from dace import nodes, subsets
 from dace.sdfg import infer_types
 from dace.sdfg.scope import is_devicelevel_gpu
 
-from sdfg_mma.passes.cooperation import enclose
 from sdfg_mma.product.extents import exact, range_length
+from sdfg_mma.product.graph_edits import enclose
 
 _LONGEST_SIDE = 65535
 

@@ -5,19 +5,19 @@ from typing import Any
 
 import dace
 from dace import data, nodes
-from dace.transformation.dataflow import MapExpansion, MapToForLoop
 
 from sdfg_mma.codegen.environments import MmaDevice
 from sdfg_mma.errors import MmaError, UnsupportedInKernel
 from sdfg_mma.nodes import Block
 from sdfg_mma.passes.einsums import decide
-from sdfg_mma.passes.expansion import keep_implicit_addend
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.replacing import keep_implicit_addend
 from sdfg_mma.product.fused import FusedNode
 from sdfg_mma.product.reading import is_product
 from sdfg_mma.product.scopes import enclosing_maps, enclosing_nodes, in_program_order, root_container
 
 Schedule, Storage = dace.ScheduleType, dace.StorageType
+_COMMUNICATION = "dace.libraries.comm.", "dace.libraries.pblas."
 
 
 def product_nodes(sdfg: dace.SDFG) -> list[tuple[dace.SDFGState, nodes.LibraryNode]]:
@@ -26,11 +26,22 @@ def product_nodes(sdfg: dace.SDFG) -> list[tuple[dace.SDFGState, nodes.LibraryNo
 
 def needs_offload(sdfg: dace.SDFG) -> bool:
     """A graph that holds our blocks is never moved: DaCe would turn their thread-block maps into loops."""
-    if any(_is_block(node) for node, _ in sdfg.all_nodes_recursive()):
+    if any(_is_block(node) for node, _ in sdfg.all_nodes_recursive()) or communicates_on_host(sdfg):
         return False
     if products := product_nodes(sdfg):
         return not all(is_on_gpu(state, node) for state, node in products)
     return not any(desc.storage == Storage.GPU_Global for desc in sdfg.arrays.values())
+
+
+def communicates_on_host(sdfg: dace.SDFG) -> bool:
+    """Such a graph stays where it is, since MPI may be unable to read GPU memory. Products copy their operands."""
+    return any(
+        type(node).__module__.startswith(_COMMUNICATION)
+        and all(
+            state.sdfg.arrays[e.data.data].storage != Storage.GPU_Global for e in state.all_edges(node) if e.data.data
+        )
+        for node, state in sdfg.all_nodes_recursive()
+    )
 
 
 def offload(sdfg: dace.SDFG, options: Options) -> None:
@@ -61,6 +72,8 @@ def _stuck_in_kernel(sdfg: dace.SDFG, options: Options) -> tuple[dace.SDFGState,
 
 
 def _outermost_map_to_loop(state: dace.SDFGState, node: nodes.Node) -> None:
+    from dace.transformation.dataflow import MapExpansion, MapToForLoop  # slow to import
+
     state, entry = [(at, outer) for at, outer in enclosing_nodes(state, node) if isinstance(outer, nodes.MapEntry)][-1]
     if len(entry.map.params) > 1:
         entry = MapExpansion.apply_to(state.sdfg, map_entry=entry, save=False)[0]

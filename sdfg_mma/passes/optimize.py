@@ -8,15 +8,16 @@ from dace import nodes, properties
 from dace.transformation import pass_pipeline, transformation
 
 from sdfg_mma.arch.gpus import ArchLike
+from sdfg_mma.codegen.labels import make_labels_identifiers
 from sdfg_mma.errors import MmaError, UnsupportedProduct
 from sdfg_mma.fusion.batches import Batching
 from sdfg_mma.fusion.fuse import Notes, fuse
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.passes.einsums import Decision, decide
-from sdfg_mma.passes.expansion import Campaign
-from sdfg_mma.passes.offload import needs_offload, offload, product_nodes
+from sdfg_mma.passes.offload import communicates_on_host, needs_offload, offload, product_nodes
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.repairs import repair_views
+from sdfg_mma.passes.replacing import Campaign
 from sdfg_mma.passes.report import Report, ReportEntry
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.fused import IMPLEMENTATION
@@ -64,13 +65,15 @@ class MmaPass(pass_pipeline.Pass):
 
 
 def fuse_products(sdfg: dace.SDFG, options: Options) -> Notes:
+    is_prescribed = options.tiling or options.has_hints or options.k_block_multiple > 1
+    obstacle = "its tiling was prescribed" if is_prescribed else "it stays on the host" * communicates_on_host(sdfg)
+
     def batching(chain: Chain) -> Batching:
-        if options.tiling or options.has_hints or options.k_block_multiple > 1:
-            return Batching(
-                chain, False, "the chain is not one kernel, since its tiling was prescribed" * bool(chain.links[1:])
-            )
+        if obstacle:
+            return Batching(chain, False, f"the chain is not one kernel, since {obstacle}" * bool(chain.links[1:]))
         return Batching.preferring_one_kernel(chain, options.arch, options.precision)
 
+    make_labels_identifiers(sdfg)
     repair_views(sdfg)
     return fuse(sdfg, batching) if options.fuse else {}
 

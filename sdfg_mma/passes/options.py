@@ -8,7 +8,8 @@ import dace
 
 from sdfg_mma.arch.gpus import ArchLike, GpuArch, get_arch
 from sdfg_mma.arch.instructions import scalar
-from sdfg_mma.arch.tiling import MmaTiling, positive_integer, positive_integers
+from sdfg_mma.arch.integers import positive_integer, positive_integers
+from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import MmaError
 from sdfg_mma.planning.tilings import Wishes
 from sdfg_mma.planning.winners import Winners

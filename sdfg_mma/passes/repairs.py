@@ -9,7 +9,9 @@ from dace.sdfg import utils
 
 from sdfg_mma.product.extents import provably_equal
 from sdfg_mma.product.fused import FusedNode
+from sdfg_mma.product.graph_edits import CopyEnd, add_copy_map, point
 from sdfg_mma.product.reading import is_product, result_type
+from sdfg_mma.product.scopes import subset_in
 from sdfg_mma.product.tensor import Tensor
 
 
@@ -26,7 +28,7 @@ def _repair(state: dace.SDFGState, write: Any, link: Any) -> None:
     sdfg, view, viewed = state.sdfg, link.src, state.memlet_path(link)[-1].dst
     if not isinstance(viewed, nodes.AccessNode) or write.data.data != view.data or "." in viewed.data:
         return
-    desc, covered = view.desc(sdfg), link.data.subset if link.data.data == viewed.data else link.data.other_subset
+    desc, covered = view.desc(sdfg), subset_in(viewed, link)
     source, target = Tensor.of(view.data, desc, ()), Tensor.of(viewed.data, viewed.desc(sdfg), (), covered)
     # A stock product writes a converting view itself, and rounds only once.
     is_stock = is_product(write.src) and not isinstance(write.src, FusedNode)
@@ -38,19 +40,11 @@ def _repair(state: dace.SDFGState, write: Any, link: Any) -> None:
     indices = [dace.symbol(sdfg.find_new_symbol(f"mma_index_{axis}")) for axis in range(len(target.ranges))]
     ranges = {index.name: subsets.Range([(0, n - 1, 1)]) for index, n in zip(indices, target.lengths, strict=True)}
     on_gpu = target.desc.storage == dace.StorageType.GPU_Global and state.entry_node(view) is None
-    entry, exit_ = state.add_map(
-        "assign", ranges, dace.ScheduleType.GPU_Device if on_gpu else dace.ScheduleType.Default
-    )
-    tasklet = state.add_tasklet("assign", {"_from": None}, {"_to": None}, "_to = _from")
-    read = subsets.Range([(at, at, 1) for at in (0 if axis is None else indices[axis] for axis in places)])
-    written = subsets.Range([(a + c * i, a + c * i, 1) for (a, _, c), i in zip(target.ranges, indices, strict=True)])
-    state.add_memlet_path(view, entry, tasklet, dst_conn="_from", memlet=dace.Memlet(data=view.data, subset=read))
-    exit_.add_scope_connectors("assigned")
-    state.add_edge(
-        tasklet, "_to", exit_, "IN_assigned", dace.Memlet(data=viewed.data, subset=written, wcr=link.data.wcr)
-    )
-    whole = dace.Memlet(data=viewed.data, subset=target.memlet.subset, wcr=link.data.wcr)
-    state.add_edge(exit_, "OUT_assigned", link.dst, link.dst_conn, whole)
+    read = dace.Memlet(data=view.data, subset=point(0 if axis is None else indices[axis] for axis in places))
+    written = point(start + step * index for (start, _, step), index in zip(target.ranges, indices, strict=True))
+    writes = [dace.Memlet(data=viewed.data, subset=part, wcr=link.data.wcr) for part in (target.memlet.subset, written)]
+    ends = CopyEnd(view, None, sdfg.make_array_memlet(view.data), read), CopyEnd(link.dst, link.dst_conn, *writes)
+    add_copy_map(state, ranges, *ends, dace.ScheduleType.GPU_Device if on_gpu else dace.ScheduleType.Default)
     state.remove_edge(link)
     view.remove_out_connector("views")
 

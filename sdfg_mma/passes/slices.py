@@ -11,6 +11,7 @@ from dace.sdfg import utils
 
 from sdfg_mma.product.extents import exact, provably_equal, range_length
 from sdfg_mma.product.reading import OperandEdges, result_type
+from sdfg_mma.product.scopes import is_view, subset_in
 
 
 def bypass_slices(state: dace.SDFGState, node: nodes.LibraryNode) -> None:
@@ -23,7 +24,7 @@ def bypass_slices(state: dace.SDFGState, node: nodes.LibraryNode) -> None:
 def _bypass(state: dace.SDFGState, node: nodes.LibraryNode, edge: Any) -> bool:
     reads = edge.dst is node
     view = edge.src if reads else edge.dst
-    if not isinstance(view, nodes.AccessNode) or not isinstance(view.desc(state.sdfg), data.View):
+    if not is_view(state, view):
         return False
     beyond = state.in_edges(view) if reads else state.out_edges(view)
     if beyond != [utils.get_view_edge(state, view)] or (not reads and state.in_degree(view) > 1):
@@ -31,7 +32,7 @@ def _bypass(state: dace.SDFGState, node: nodes.LibraryNode, edge: Any) -> bool:
     (link,), viewed = beyond, utils.get_view_node(state, view)
     if viewed is None or link.data.wcr is not None or "." in viewed.data:
         return False
-    covered = link.data.subset if link.data.data == viewed.data else link.data.other_subset
+    covered = subset_in(viewed, link)
     whole = viewed.desc(state.sdfg)
     subset = _in_viewed(edge.data.subset, view.desc(state.sdfg), covered or subsets.Range.from_array(whole), whole)
     if subset is None:

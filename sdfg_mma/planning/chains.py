@@ -10,6 +10,7 @@ import dace
 from sdfg_mma.arch.fragment_layout import REGISTER_BYTES
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.instructions import K_AXES, MmaInstruction
+from sdfg_mma.arch.integers import round_up
 from sdfg_mma.arch.swizzle import SECTOR_BYTES, TILE_ALIGNMENT, VECTOR_BYTES, WIDEST_SWIZZLE
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import UnsupportedProduct
@@ -37,7 +38,7 @@ class Slot:
     def size(self) -> int:
         """In elements, and whole vectors."""
         unit = VECTOR_BYTES // self.dtype.bytes
-        return -(-_span(self.shape, self.strides) // unit) * unit
+        return round_up(_span(self.shape, self.strides), unit)
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,14 @@ class Planes:
     """A shared operand as an instruction wants it: split, padded with zeros, and contiguous along K."""
 
     source: Slot
-    k_dimension: int | None  # of the source
+    k_dimension: int | None  # of the source; links that sum over different ones cannot share the planes
     role: str
     instruction: MmaInstruction
     shape: tuple[int, int, int]  # planes, rows and columns
 
     @property
     def bytes(self) -> int:
-        return -(-math.prod(self.shape) * self.instruction.input_type.bytes // TILE_ALIGNMENT) * TILE_ALIGNMENT
+        return round_up(math.prod(self.shape) * self.instruction.input_type.bytes, TILE_ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -208,14 +209,12 @@ def _link(arch: GpuArch, chain: Chain, work: Contraction, slots: dict[str, Slot]
     prepared = [role for role in "AB" if slots[role.lower()].shared and _has_ldmatrix(instruction, role)]
     tiling = _tiling(arithmetic.fitted(MmaTiling(instruction=instruction)), (rows, columns), prepared)
 
-    line = -(-depth // instruction.k) * instruction.k * instruction.input_type.bytes
-    line = (
-        min(1 << (line - 1).bit_length(), -(-line // WIDEST_SWIZZLE) * WIDEST_SWIZZLE) // instruction.input_type.bytes
-    )
+    line_bytes = round_up(depth, instruction.k) * instruction.input_type.bytes
+    line = min(1 << (line_bytes - 1).bit_length(), round_up(line_bytes, WIDEST_SWIZZLE)) // instruction.input_type.bytes
     planes = {}
     for role in prepared:
         side, indices = "AB".index(role), chain.inner_indices(work.tensors[role.lower()])
-        lines = -(-(rows, columns)[side] // tiling.wave_shape[side]) * tiling.wave_shape[side]
+        lines = round_up((rows, columns)[side], tiling.wave_shape[side])
         shape = (tiling.planes[side], lines, line) if role == "A" else (tiling.planes[side], line, lines)
         planes[role] = Planes(slots[role.lower()], indices.index(k) if k else None, role, instruction, shape)
     return Link(work, (m, n, k), slots, tiling, planes)

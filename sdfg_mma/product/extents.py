@@ -1,11 +1,11 @@
 """Exact, possibly symbolic sizes, and what SymPy can prove about them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import dace
 import sympy
-from dace.symbolic import SymExpr, int_ceil, int_floor, pystr_to_symbolic
+from dace.symbolic import CMod, SymExpr, int_ceil, int_floor, pystr_to_symbolic
 
 Extent: TypeAlias = sympy.Expr | int
 
@@ -75,3 +75,12 @@ def symbols_of(values: Iterable[Any]) -> dict[str, dace.typeclass]:
     """The name and type of every symbol in the given expressions."""
     symbols = {symbol for value in values for symbol in exact(value).free_symbols}
     return {symbol.name: getattr(symbol, "dtype", dace.int32) for symbol in sorted(symbols, key=str)}
+
+
+def unravel(number: Extent, extents: Sequence[Extent]) -> list[sympy.Expr]:
+    """The indices of the element of this number, counted in row-major order."""
+    indices = []
+    for place, extent in reversed(list(enumerate(extents))):
+        indices.append(exact(0 if extent == 1 else CMod(number, extent) if place else number))
+        number = int_floor(number, extent)
+    return indices[::-1]

@@ -8,13 +8,14 @@ from typing import Any, ClassVar
 import dace
 import dace.library
 import sympy
-from dace import data, nodes, properties
+from dace import data, properties
 
 from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.elementwise import Elementwise, Step, position
 from sdfg_mma.product.extents import exact, symbols_of
 from sdfg_mma.product.forms import Triangle
+from sdfg_mma.product.saved_node import SavedByPublicName
 from sdfg_mma.product.tensor import Contraction, Tensor
 
 IMPLEMENTATION = "MMA"
@@ -24,7 +25,7 @@ Connected = Callable[[str], Tensor]  # gives the tensor at a connector, without 
 
 
 @properties.make_properties
-class FusedNode(nodes.LibraryNode):
+class FusedNode(SavedByPublicName):
     """Its expressions stand in `terms`, where DaCe renames symbols, and `description` refers to them by number."""
 
     default_implementation = IMPLEMENTATION
@@ -35,10 +36,6 @@ class FusedNode(nodes.LibraryNode):
     @property
     def free_symbols(self) -> set[str]:
         return {name for name in symbols_of(self.terms) if not name.startswith(position("").name)}
-
-    def to_json(self, parent: Any) -> dict[str, Any]:
-        # Files outlive our module layout.
-        return dict(super().to_json(parent)) | {"classpath": f"sdfg_mma.nodes.{type(self).__name__}"}
 
     def _describe(self, **fields: Any) -> None:
         self.description = json.dumps({"format": FORMAT} | fields)

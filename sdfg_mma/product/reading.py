@@ -19,7 +19,7 @@ from sdfg_mma.product.extents import exact, provably_equal, range_length
 from sdfg_mma.product.forms import SQUARE
 from sdfg_mma.product.fused import IMPLEMENTATION, Connected, FusedProduct, ProductChain
 from sdfg_mma.product.notation import indices_of
-from sdfg_mma.product.scopes import access_of, in_kernel, root_of_access
+from sdfg_mma.product.scopes import access_of, in_kernel, root_of_access, subset_in
 from sdfg_mma.product.structured import StructuredProduct, Symm, Symv, Trmm
 from sdfg_mma.product.tensor import Contraction, Tensor
 
@@ -142,7 +142,7 @@ def result_type(state: dace.SDFGState, edge: Any) -> dace.typeclass:
     desc, target = state.sdfg.arrays[edge.data.data], state.memlet_path(edge)[-1].dst
     if isinstance(desc, data.View) and (link := utils.get_view_edge(state, target)) is not None:
         viewed = utils.get_view_node(state, target)
-        covered = link.data.subset if link.data.data == viewed.data else link.data.other_subset
+        covered = subset_in(viewed, link)
         sizes = [range_length(*bounds) for bounds in covered.ndrange()] if covered else viewed.desc(state.sdfg).shape
         whole = viewed.desc(state.sdfg)
         if whole.dtype.bytes == desc.dtype.bytes and tuple(whole.shape) == tuple(desc.shape):

@@ -6,7 +6,7 @@ from typing import Any
 import dace
 import networkx as nx
 import sympy
-from dace import nodes
+from dace import nodes, subsets
 from dace.sdfg import utils
 
 from sdfg_mma.product.extents import exact, substitute
@@ -61,10 +61,18 @@ def in_outermost_symbols(sdfg: dace.SDFG, value: Any) -> sympy.Expr | None:
     return None
 
 
+def is_view(state: dace.SDFGState, node: Any) -> bool:
+    return isinstance(node, nodes.AccessNode) and isinstance(state.sdfg.arrays.get(node.data), dace.data.View)
+
+
+def subset_in(access: nodes.AccessNode, edge: Any) -> subsets.Range | None:
+    """What an edge covers of the container at one of its ends; None may stand for all of it."""
+    return edge.data.subset if edge.data.data == access.data else edge.data.other_subset
+
+
 def past_views(state: dace.SDFGState, node: nodes.Node, neighbours: Callable[[Any], Any]) -> Iterator[nodes.Node]:
     for other in neighbours(node):
-        is_view = isinstance(other, nodes.AccessNode) and isinstance(other.desc(state.sdfg), dace.data.View)
-        yield from past_views(state, other, neighbours) if is_view else [other]
+        yield from past_views(state, other, neighbours) if is_view(state, other) else [other]
 
 
 def root_container(state: dace.SDFGState, edge: Any) -> tuple[dace.SDFG, str]:

@@ -5,18 +5,19 @@ from typing import Any, ClassVar
 import dace
 import dace.library
 import sympy
-from dace import nodes, properties
+from dace import properties
 
 from sdfg_mma.errors import MmaError
 from sdfg_mma.product.extents import exact
 from sdfg_mma.product.forms import Triangle
+from sdfg_mma.product.saved_node import SavedByPublicName
 
 _SIDES = {"left": "left", "l": "left", "right": "right", "r": "right"}
 _TRANSPOSITIONS = {"n": "N", "t": "T", "c": "C", "false": "N", "true": "T"}
 
 
 @properties.make_properties
-class StructuredProduct(nodes.LibraryNode):
+class StructuredProduct(SavedByPublicName):
     """_c = alpha * _a @ _b + beta * _c, or with _b @ _a on the right side. Only one triangle of _a is read."""
 
     default_implementation = "pure"
@@ -59,10 +60,6 @@ class StructuredProduct(nodes.LibraryNode):
         """The indices of the factors and of the result."""
         order = -1 if self.transposes else 1
         return ("mk"[::order], "kn", "mn") if self.is_left else ("mk", "kn"[::order], "mn")
-
-    def to_json(self, parent: Any) -> dict[str, Any]:
-        # Files outlive our module layout.
-        return dict(super().to_json(parent)) | {"classpath": f"sdfg_mma.nodes.{type(self).__name__}"}
 
 
 @dace.library.node

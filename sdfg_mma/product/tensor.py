@@ -15,6 +15,7 @@ from sdfg_mma.arch.terms import Flags
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise
 from sdfg_mma.product.extents import Extent, canonical, exact, provably_equal, range_length, substitute, symbols_of
 from sdfg_mma.product.forms import Triangle
+from sdfg_mma.product.graph_edits import point
 
 Indices = tuple[str | None, ...]  # None for a dimension of extent 1 that no index runs over
 
@@ -84,7 +85,7 @@ class Tensor:
         return tuple(start + step * values.get(index or "", 0) for (start, _, step), index in along)
 
     def element(self, values: dict[str, Extent]) -> dace.Memlet:
-        return dace.Memlet(data=self.name, subset=subsets.Range([(at, at, 1) for at in self.position(values)]))
+        return dace.Memlet(data=self.name, subset=point(self.position(values)))
 
     def without(self, indices: set[str]) -> "Tensor":
         return dataclasses.replace(self, indices=tuple(None if index in indices else index for index in self.indices))

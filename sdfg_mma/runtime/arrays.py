@@ -75,7 +75,8 @@ def allocate(
         return torch.empty(size, dtype=getattr(torch, dtype.name), device=device).as_strided(shape, strides)
     if like is not None and like.library == "cupy":
         cupy = sys.modules["cupy"]
-        return cupy.ndarray(shape, dtype, cupy.cuda.alloc(size * dtype.itemsize), in_bytes)
+        with cupy.cuda.Device(like.device):
+            return cupy.ndarray(shape, dtype, cupy.cuda.alloc(size * dtype.itemsize), in_bytes)
     return np.ndarray(shape, dtype, np.empty(size, dtype), strides=in_bytes)
 
 

@@ -23,6 +23,7 @@ from filelock import FileLock
 
 from sdfg_mma import toolchain
 from sdfg_mma.arch.gpus import GpuArch
+from sdfg_mma.codegen.internals import on_current_gpu
 from sdfg_mma.codegen.launch import KERNEL_MARK
 from sdfg_mma.errors import MmaError
 from sdfg_mma.passes.grids import fit_grids
@@ -85,6 +86,8 @@ def _build_into(folder: Path, sdfg: dace.SDFG) -> Build:
         borrow_temporaries(lowered)
         drop_host_waits(lowered)
         objects = codegen.generate_code(lowered, validate=False)
+        for code in objects:
+            code.code = on_current_gpu(code.code)
         # Given the graph, DaCe would spend a second on saving it, for the sake of this one line.
         compiler.generate_program_folder(None, objects, str(folder), folder_mode="production")
         (folder / "include" / "hash.h").write_text(f'#define __HASH_{sdfg.name} "{folder.name}"\n')

@@ -3,6 +3,8 @@
 import ctypes
 import threading
 import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +15,23 @@ from sdfg_mma.errors import MmaError
 from sdfg_mma.runtime.build import Build
 
 CArguments = tuple[tuple[Any, ...], tuple[Any, ...]]  # of initialization, and of the call
+Selection = Callable[[], AbstractContextManager[Any]]
 
 
 class Library:
     """Calls DaCe's entry points directly, which takes a microsecond where a CompiledSDFG takes forty."""
 
-    def __init__(self, file: Path, build: Build, scalar_types: dict[str, dace.typeclass], sized_at_start: bool) -> None:
+    def __init__(
+        self,
+        file: Path,
+        build: Build,
+        scalar_types: dict[str, dace.typeclass],
+        sized_at_start: bool,
+        on_its_gpu: Selection,
+    ) -> None:
         """`sized_at_start`: whether the program allocates at initialization, so that new sizes need a new one."""
         self._build, self._scalar_types, self._sized_at_start = build, scalar_types, sized_at_start
+        self._on_its_gpu = on_its_gpu
         dll = ctypes.CDLL(str(file))
         self._init, self._exit = dll[f"__dace_init_{build.name}"], dll[f"__dace_exit_{build.name}"]
         self._program = dll[f"__program_{build.name}"]
@@ -59,7 +70,7 @@ class Library:
         if not (handle := self._init(*arguments)):
             raise MmaError(f"{self._build.name} could not initialize the GPU: the cause is printed above.")
         self._handle, self._started_with = ctypes.c_void_p(handle), list(map(bytes, arguments))
-        self._finalize = weakref.finalize(self, self._exit, self._handle)
+        self._finalize = weakref.finalize(self, _shut_down, self._on_its_gpu, self._exit, self._handle)
         self._finalize.atexit = False  # by then the driver may be gone
 
     def _by_value(self, name: str, value: Any) -> Any:
@@ -70,3 +81,8 @@ class Library:
             pair: Any = type("Complex", (ctypes.Structure,), {"_fields_": [("real", part), ("imaginary", part)]})
             return pair.from_buffer_copy(raw)
         return dtype.as_ctypes().from_buffer_copy(raw)
+
+
+def _shut_down(on_its_gpu: Selection, exit_point: Any, handle: ctypes.c_void_p) -> None:
+    with on_its_gpu():
+        exit_point(handle)

@@ -10,6 +10,7 @@ import dace
 from dace.frontend.python.parser import DaceProgram
 
 from sdfg_mma.arch.gpus import ArchLike, GpuArch, get_arch, runs_on
+from sdfg_mma.codegen.labels import make_library_labels_identifiers
 from sdfg_mma.emulator import Counters, Emulator
 from sdfg_mma.errors import MmaError
 from sdfg_mma.nodes import ProductCheck
@@ -18,7 +19,7 @@ from sdfg_mma.passes.offload import move_arguments_to_gpu, needs_offload, offloa
 from sdfg_mma.passes.optimize import expand_products, fuse_products
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.report import Report
-from sdfg_mma.runtime.build import Build, build
+from sdfg_mma.runtime.build import build
 from sdfg_mma.runtime.devices import Device, choose_device
 from sdfg_mma.runtime.kernels import Kernel, kernels_of
 from sdfg_mma.runtime.library import Library
@@ -29,12 +30,15 @@ from sdfg_mma.runtime.tuning_file import load_winners
 class CompiledProgram:
     """Called like a dace.program, with NumPy, CuPy or torch arrays. Symbols are inferred from their shapes."""
 
-    def __init__(self, sdfg: dace.SDFG, report: Report, built: Build, device: Device, defaults: dict[str, Any]) -> None:
+    def __init__(
+        self, sdfg: dace.SDFG, report: Report, arch: GpuArch, device: Device, defaults: dict[str, Any]
+    ) -> None:
         self.sdfg, self.report = sdfg, report
-        self._build, self._device = built, device
-        self._signature = Signature(sdfg, built.call_parameters, defaults)
+        self._build, self._device = build(sdfg, arch), device
+        self._signature = Signature(sdfg, self._build.call_parameters, defaults)
         persistent = any(desc.lifetime == dace.AllocationLifetime.Persistent for _, _, desc in sdfg.arrays_recursive())
-        self._library = Library(device.library_file(built), built, self._signature.scalar_types, persistent)
+        file = device.library_file(self._build, arch)
+        self._library = Library(file, self._build, self._signature.scalar_types, persistent, device.selected)
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         return self.prepare(*arguments, **named)()
@@ -66,10 +70,10 @@ def compile(
     With `arch` None, a graph that is already expanded is built for the GPU that it was expanded for.
     """
     sdfg, defaults = own_graph(program_or_sdfg)
-    chosen = Options.parse(_arch_for(sdfg, arch), **options)
-    where = choose_device(device, chosen.arch)
+    where = choose_device(device)
+    chosen = Options.parse(where.arch_for(_wanted_arch(sdfg, arch)), **options)
     report = expand_for_call(sdfg, dataclasses.replace(chosen, winners=load_winners(where.card, chosen.arch)))
-    return CompiledProgram(sdfg, report, build(sdfg, chosen.arch), where, defaults)
+    return CompiledProgram(sdfg, report, chosen.arch, where, defaults)
 
 
 def expand_for_call(sdfg: dace.SDFG, options: Options) -> Report:
@@ -81,6 +85,7 @@ def expand_for_call(sdfg: dace.SDFG, options: Options) -> Report:
         offload(sdfg, options)
     report = expand_products(sdfg, options, notes)
     check_leftovers(sdfg, report)
+    make_library_labels_identifiers(sdfg)
     return report
 
 
@@ -101,12 +106,14 @@ def own_graph(source: Any) -> tuple[dace.SDFG, dict[str, Any]]:
     return copy.deepcopy(sdfg), source.default_args | source.__sdfg_closure__()
 
 
-def _arch_for(sdfg: dace.SDFG, arch: ArchLike) -> GpuArch:
+def _wanted_arch(sdfg: dace.SDFG, arch: ArchLike) -> GpuArch | None:
     expanded_for = [
         GpuArch.from_json(node.arch) for node, _ in sdfg.all_nodes_recursive() if isinstance(node, ProductCheck)
     ]
     newest = max(expanded_for, key=lambda gpu: gpu.compute_capability, default=None)
-    chosen = get_arch(newest if arch is None else arch)
+    if arch is None:
+        return newest
+    chosen = get_arch(arch)
     if newest is not None and not runs_on(newest, chosen.compute_capability):
         raise MmaError(
             f"{sdfg.name} was expanded for {newest}, which {chosen} cannot run: expand it again for {chosen}."

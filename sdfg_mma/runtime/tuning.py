@@ -12,7 +12,8 @@ import numpy as np
 from dace.frontend.python.parser import DaceProgram
 
 from sdfg_mma.arch.gpus import GpuArch, get_arch, present_compute_capability
-from sdfg_mma.arch.tiling import MmaTiling, positive_integer
+from sdfg_mma.arch.integers import positive_integer
+from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.arch.types import as_dtype
 from sdfg_mma.errors import MmaError
 from sdfg_mma.nodes import ProductCheck
@@ -77,7 +78,7 @@ class Tuner:
     ) -> list[Tuned]:
         from tqdm.auto import tqdm  # slow to import
 
-        count, card = positive_integer("candidates", candidates), choose_device(self._device, self._arch).card
+        count, card = positive_integer("candidates", candidates), choose_device(self._device).card
         found = self._problems(source, arguments, named, precision)
         problems = {(*types_and_layout(one.product, precision), size_class(*one.sizes)): one for one in found}
         rankings = {key: self.candidates(problem)[:count] for key, problem in problems.items()}

@@ -19,7 +19,7 @@ FORMAT = 1
 _KEY = ("card", "types", "layout", "size_class")
 
 
-class _Damaged(Exception):
+class _Damaged(MmaError):
     pass
 
 
@@ -30,8 +30,8 @@ def tuning_path() -> Path:
 def load_winners(card: str, arch: GpuArch) -> Winners:
     """What cannot be used is left as it is, with a warning."""
     try:
-        entries = _read(path := tuning_path())
-    except (_Damaged, MmaError) as error:
+        entries = stored_entries(path := tuning_path())
+    except MmaError as error:
         warnings.warn(f"{error} It is left as it is, and the cost model chooses instead.", stacklevel=3)
         return {}
     winners = {}
@@ -76,7 +76,7 @@ def store_winners(card: str, winners: Winners) -> None:
 
 def _read_or_set_aside(path: Path) -> list[dict[str, Any]]:
     try:
-        return _read(path)
+        return stored_entries(path)
     except _Damaged as error:
         content = path.read_bytes()
         (kept := Path(f"{path}.damaged-{hashlib.sha256(content).hexdigest()[:8]}")).write_bytes(content)
@@ -84,7 +84,7 @@ def _read_or_set_aside(path: Path) -> list[dict[str, Any]]:
         return []
 
 
-def _read(path: Path) -> list[dict[str, Any]]:
+def stored_entries(path: Path) -> list[dict[str, Any]]:
     try:
         content = json.loads(path.read_bytes())
         version = content["format"]

@@ -33,6 +33,8 @@ class Context:
     pinned: dict[int, Allocation] = field(default_factory=dict)
     handles: dict[int, str] = field(default_factory=dict)
     non_blocking_streams: set[int] = field(default_factory=set)
+    gpu_count: int = 1  # they share their memory, but not their kernels' attributes
+    current_gpu: int = 0
 
 
 class Device:

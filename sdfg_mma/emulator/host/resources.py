@@ -42,25 +42,30 @@ def _get_kernel(runtime: Runtime, into: int, function: int) -> None:
 
 @entry("cudaGetDeviceCount")
 def _device_count(runtime: Runtime, into: int) -> None:
-    put(into, "i", 1)
+    put(into, "i", runtime.context.gpu_count)
 
 
 @entry("cudaGetDevice")
 def _get_device(runtime: Runtime, into: int) -> None:
-    put(into, "i", 0)
+    put(into, "i", runtime.context.current_gpu)
 
 
 @entry("cudaSetDevice")
 def _set_device(runtime: Runtime, device: Int32) -> None:
-    if device:
+    runtime.context.current_gpu = _existing(runtime, device)
+
+
+def _existing(runtime: Runtime, device: int) -> int:
+    if not 0 <= device < runtime.context.gpu_count:
         raise Fault(f"device {device} does not exist")
+    return device
 
 
 @entry("cudaDeviceGetAttribute")
 def _device_attribute(runtime: Runtime, into: int, attribute: Int32, device: Int32) -> None:
     gpu = runtime.gpu
     put(into, "i", 1)  # Host code that goes on after a fault may divide by the answer.
-    _set_device(runtime, device)
+    _existing(runtime, device)
     values = {
         1: limits.MAX_THREADS_PER_BLOCK,
         **dict(enumerate((*limits.MAX_BLOCK, *limits.MAX_GRID), start=2)),

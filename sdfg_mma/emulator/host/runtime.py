@@ -42,7 +42,7 @@ class Runtime:
     program_at: Callable[[int], Program]
     address_of_entry: Callable[[str], int]
     kernels: dict[int, tuple[Program, str]] = field(default_factory=dict)
-    entries: dict[int, Entry] = field(default_factory=dict)
+    entries: dict[int, dict[int, Entry]] = field(default_factory=dict)  # by function, then by GPU
     configurations: list[tuple[int, ...]] = field(default_factory=list)
 
     @property
@@ -54,10 +54,11 @@ class Runtime:
     def entry_of(self, function: int) -> Entry:
         if function not in self.kernels:
             raise Fault(f"{function:#x} is not a kernel")
-        if function not in self.entries:
+        by_gpu, gpu = self.entries.setdefault(function, {}), self.context.current_gpu
+        if gpu not in by_gpu:
             program, name = self.kernels[function]
-            self.entries[function] = Entry(program.kernel(name), self.gpu)
-        return self.entries[function]
+            by_gpu[gpu] = Entry(program.kernel(name), self.gpu)
+        return by_gpu[gpu]
 
     def create(self, kind: str, into: int) -> int:
         handle = next(_handles)

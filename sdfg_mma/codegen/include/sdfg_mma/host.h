@@ -18,12 +18,9 @@ static void sdfg_mma_require_in(Context *context, bool holds, const char *compla
 }
 
 [[maybe_unused]] static int sdfg_mma_sm_count() {
-  static const int count = [] {
-    int device = 0, value = 0;
-    cudaGetDevice(&device);
-    cudaDeviceGetAttribute(&value, cudaDevAttrMultiProcessorCount, device);
-    return value;
-  }();
+  int device = 0, count = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
   return count;
 }
 

@@ -12,9 +12,13 @@ static cudaError_t launch(int64_t blocks, unsigned threads, unsigned cluster, bo
                           cudaStream_t stream, const Arguments &...arguments) {
   if (blocks <= 0) return cudaSuccess;
   if (blocks > INT32_MAX || blocks % cluster) return cudaErrorInvalidConfiguration;
-  static const cudaError_t granted =
-      cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
-  if (granted != cudaSuccess) return granted;
+  static thread_local int granted_on = -1;  // each GPU has its own limit
+  int device = 0;
+  cudaGetDevice(&device);
+  if (device != granted_on) {
+    if (auto error = cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes)) return error;
+    granted_on = device;
+  }
 
   cudaLaunchAttribute attributes[2]{};
   unsigned count = 0;

@@ -1,0 +1,26 @@
+"""Checking and rounding plain integers."""
+
+import numbers
+from typing import Any
+
+from sdfg_mma.errors import MmaError
+
+
+def positive_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise MmaError(f"{name} is {value!r}: pass a positive integer.")
+    return int(value)
+
+
+def positive_integers(name: str, values: Any, count: int) -> tuple[int, ...]:
+    if not isinstance(values, tuple | list) or len(values) != count:
+        raise MmaError(f"{name} is {values!r}: pass {count} positive integers.")
+    return tuple(positive_integer(f"An entry of {name}={values!r}", value) for value in values)
+
+
+def round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
+
+
+def round_down(value: int, unit: int) -> int:
+    return value // unit * unit

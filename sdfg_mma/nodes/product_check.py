@@ -1,0 +1,77 @@
+"""The node in which an expanded graph keeps what it knows of a product."""
+
+import json
+
+from dace import properties
+
+from sdfg_mma.arch.tiling import MmaTiling
+from sdfg_mma.codegen.labels import as_message, text_property
+from sdfg_mma.codegen.printing import wide
+from sdfg_mma.nodes.block import Site
+from sdfg_mma.nodes.host import HostBlock
+from sdfg_mma.product.product import Requirement
+
+LARGEST_EXTENT = 2**31 - 2**16  # positions in a matrix, a tile's overhang included, are 32-bit
+TOO_LARGE = f"M, N and K may be at most {LARGEST_EXTENT}; split the product"
+
+
+@properties.make_properties
+class ProductCheck(HostBlock):
+    """Heads every expanded product: says what it is, and stops a call whose sizes break a requirement.
+
+    Inside a user's kernel it runs on the device, where a broken requirement traps.
+    """
+
+    ordered = True
+
+    subject = text_property("The name of the source node")
+    # DaCe gives equal nested graphs one function, with the first one's stream built in.
+    serial = properties.Property(dtype=int, default=0, desc="Tells equal products of one graph apart")
+    arch = text_property("The GPU that the product was expanded for")
+    tiling_fields = text_property("The tiling of each variant, as a line of JSON")
+    explanation = properties.Property(dtype=str, default="", desc="Why those were chosen")
+    remark = text_property("What the report says about the product")
+    fused = text_property("What has moved into the product, one per line")
+    late_reads = properties.Property(
+        dtype=str, default="", desc="The connectors that the program reads after it has written a result"
+    )
+    types = properties.ListProperty(element_type=str, default=[], desc="Of A, B and the result")
+    layout = properties.Property(dtype=str, default="", desc="R or C for the major order of each")
+    extents = properties.ShapeProperty(default=(0, 0, 0), desc="M, N and K")
+    count = properties.SymbolicProperty(default=1, desc="The products in the batch")
+    k_block_multiple = properties.Property(dtype=int, default=1, desc="The K loop is padded to a multiple of this")
+    workspace_bytes = properties.SymbolicProperty(default=0, desc="What a call needs at most")
+    lefts = properties.ShapeProperty(default=(), desc="Sizes that must equal those in `rights`")
+    rights = properties.ShapeProperty(default=(), desc="Sizes that must equal those in `lefts`")
+    complaints = properties.Property(dtype=str, default="", desc="What to say of each unequal pair, one per line")
+
+    @property
+    def tilings(self) -> tuple[MmaTiling, ...]:
+        return tuple(map(MmaTiling.from_json, self.tiling_fields.splitlines()))
+
+    @tilings.setter
+    def tilings(self, tilings: tuple[MmaTiling, ...]) -> None:
+        self.tiling_fields = "\n".join(tiling.to_json() for tiling in tilings)
+
+    @property
+    def requirements(self) -> list[Requirement]:
+        parts = zip(self.lefts, self.rights, self.complaints.splitlines(), strict=True)
+        return [Requirement(*fields) for fields in parts]
+
+    @requirements.setter
+    def requirements(self, requirements: list[Requirement]) -> None:
+        self.lefts = tuple(requirement.left for requirement in requirements)
+        self.rights = tuple(requirement.right for requirement in requirements)
+        self.complaints = "\n".join(requirement.complaint for requirement in requirements)
+
+    def check(self, site: Site) -> None:
+        if not self.runs_on_host(site):
+            site.block_threads(multiple_of=1)
+
+    def lower(self, site: Site) -> str:
+        tests = [(f"{wide(need.left)} == {wide(need.right)}", need.complaint) for need in self.requirements]
+        tests += [(f"{wide(extent)} <= {LARGEST_EXTENT}", TOO_LARGE) for extent in self.extents]
+        if not self.runs_on_host(site):
+            return "\n".join(f"if (!({test})) __trap();" for test, _ in tests)
+        subject = f"{as_message(self.subject)} (product {self.serial})"
+        return "\n".join(f"sdfg_mma_require({test}, {json.dumps(f'{subject}: {why}')})" for test, why in tests)

@@ -1,0 +1,120 @@
+"""A real GPU as the place where a built program runs."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sdfg_mma.arch.gpus import GpuArch, get_arch, present_compute_capability, runs_on
+from sdfg_mma.arch.swizzle import VECTOR_BYTES
+from sdfg_mma.errors import MmaError
+from sdfg_mma.runtime.arrays import ArrayRef
+from sdfg_mma.runtime.build import Build
+from sdfg_mma.runtime.library import Library
+from sdfg_mma.runtime.signature import Arguments
+
+
+class Gpu:
+    """Device arrays are used in place and host arrays are copied, all on the caller's current stream."""
+
+    name = "gpu"
+    counters = None
+
+    def __init__(self, number: int | None = None) -> None:
+        """By default, the current one."""
+        if present_compute_capability() is None:
+            raise MmaError(
+                'No GPU was found: install CuPy (the extra "cuda13") and a driver, or pass device="emulator".'
+            )
+        self._cuda = sys.modules["cupy"].cuda
+        self.number = self._cuda.runtime.getDevice() if number is None else number
+        if self.number >= (count := self._cuda.runtime.getDeviceCount()):
+            raise MmaError(f"There is no GPU {number}: this process sees {count}, numbered from 0.")
+        self.card = str(self._cuda.runtime.getDeviceProperties(self.number)["name"].decode())
+
+    @classmethod
+    def all(cls) -> list["Gpu"]:
+        return [cls(number) for number in range(cls()._cuda.runtime.getDeviceCount())]
+
+    def selected(self) -> AbstractContextManager[Any]:
+        """Makes it the thread's current GPU for a while."""
+        return self._cuda.Device(self.number)
+
+    def arch_for(self, wanted: GpuArch | None) -> GpuArch:
+        with self.selected():
+            arch, present = get_arch(wanted), present_compute_capability() or 0
+        if not runs_on(arch, present):
+            raise MmaError(f'Code for {arch} cannot run on this sm_{present} GPU: pass its arch, or device="emulator".')
+        return arch
+
+    def library_file(self, build: Build, arch: GpuArch) -> Path:
+        return build.library
+
+    def prepare(self, library: Library, arguments: Arguments) -> Callable[[], Any]:
+        for name, ref in arguments.arrays.items():
+            if ref.device not in (None, self.number):
+                raise MmaError(
+                    f"Argument {name} is on GPU {ref.device}, but this program runs on GPU {self.number}: "
+                    f'move it, or compile with device="gpu:{ref.device}".'
+                )
+        copied = {name for name in arguments.on_device if arguments.arrays[name].device is None}
+        with self.selected():
+            copies = {name: _DeviceCopy(self._cuda, arguments.arrays[name]) for name in copied | arguments.overwritten}
+        pointers = {name: copies.get(name, ref).pointer for name, ref in arguments.arrays.items()}
+        converted, current_stream = library.convert(pointers, arguments.scalars), self._stream_getter(arguments)
+        results = [copy for name, copy in copies.items() if name in arguments.written]
+
+        def launch() -> Any:
+            stream = current_stream()
+            for copy in copies.values():
+                copy.upload(stream)
+            library.call(converted, stream)
+            for copy in results:
+                copy.download(stream)
+            if copies:
+                self._cuda.runtime.streamSynchronize(stream)
+            return arguments.result
+
+        def call() -> Any:
+            if self._cuda.runtime.getDevice() == self.number:  # spares the usual case a microsecond
+                return launch()
+            with self.selected():
+                return launch()
+
+        return call
+
+    def _stream_getter(self, arguments: Arguments) -> Callable[[], int]:
+        if any(ref.library == "torch" and ref.device is not None for ref in arguments.arrays.values()):
+            torch = sys.modules["torch"]
+            if raw_stream := getattr(torch._C, "_cuda_getCurrentRawStream", None):  # builds no Stream object
+                return functools.partial(raw_stream, self.number)
+            return lambda: torch.cuda.current_stream(self.number).cuda_stream
+        cupy_stream = self._cuda.get_current_stream
+        return lambda: cupy_stream().ptr
+
+
+class _DeviceCopy:
+    """An array's twin, with its strides and its alignment: the GPU then takes the path that the emulator would."""
+
+    def __init__(self, cuda: Any, host: ArrayRef) -> None:
+        self._runtime, self._host = cuda.runtime, host
+        self._memory = cuda.alloc(host.span_bytes + VECTOR_BYTES)
+        self.pointer = self._memory.ptr + host.pointer % VECTOR_BYTES
+
+    def upload(self, stream: int) -> None:
+        host, runtime = self._host, self._runtime
+        runtime.memcpyAsync(self.pointer, host.pointer, host.span_bytes, runtime.memcpyDefault, stream)
+
+    def download(self, stream: int) -> None:
+        """Leaves the gaps of a strided array alone: they may belong to another."""
+        host, runtime = self._host, self._runtime
+        landing = None if host.is_dense else np.empty(host.span_bytes, np.uint8)
+        pointer = host.pointer if landing is None else landing.ctypes.data
+        runtime.memcpyAsync(pointer, self.pointer, host.span_bytes, runtime.memcpyDeviceToHost, stream)
+        if landing is not None:
+            runtime.streamSynchronize(stream)
+            host.owner[...] = np.ndarray(host.shape, host.dtype, landing, strides=host.owner.strides)

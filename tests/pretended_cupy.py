@@ -1,0 +1,69 @@
+"""Just enough of CuPy for `compile(..., device="gpu")`, with two emulated GPUs behind it."""
+
+import ctypes
+from types import SimpleNamespace
+
+import numpy as np
+
+from sdfg_mma.emulator.host.stand_in import STAND_INS
+
+
+class PretendedCupy:
+    """`memory` is that of both GPUs. `events` notes which GPU was current at each step."""
+
+    __version__ = "pretended"
+
+    def __init__(self, compute_capabilities):
+        self.memory, self.events, self._used = np.zeros(2**22, np.uint8), [], 0
+        context, cupy = STAND_INS.context, self
+
+        class Device:
+            def __init__(self, number=None):
+                self.id = context.current_gpu if number is None else number
+                self.compute_capability = str(compute_capabilities[self.id])
+
+            def __enter__(self):
+                self._before, context.current_gpu = context.current_gpu, self.id
+
+            def __exit__(self, *_):
+                context.current_gpu = self._before
+
+        class Array:
+            def __init__(self, shape, dtype, data, strides):
+                self.data, self.device = data, data.device
+                self.host = np.ndarray(shape, dtype, cupy.memory, data.ptr - cupy.memory.ctypes.data, strides)
+
+            def __getattr__(self, name):
+                return getattr(self.host, name)
+
+        runtime = SimpleNamespace(
+            getDevice=lambda: context.current_gpu,
+            getDeviceCount=lambda: len(compute_capabilities),
+            getDeviceProperties=lambda number: {"name": f"card {number}".encode()},
+            memcpyAsync=lambda into, origin, size, kind, stream: ctypes.memmove(into, origin, size),
+            streamSynchronize=lambda stream: self._note("wait"),
+            memcpyDefault=4,
+            memcpyDeviceToHost=2,
+        )
+        self.ndarray = Array
+        self.cuda = SimpleNamespace(
+            Device=Device,
+            runtime=runtime,
+            is_available=lambda: True,
+            alloc=self._allocate,
+            get_current_stream=lambda: self._note("stream") or SimpleNamespace(ptr=0),
+        )
+
+    def asarray(self, values):
+        array = self.ndarray(values.shape, values.dtype, self._allocate(values.nbytes), values.strides)
+        array.host[...] = values
+        return array
+
+    def _allocate(self, size):
+        self._note("allocate")
+        start = self._used + -(self.memory.ctypes.data + self._used) % 256
+        self._used = start + size
+        return SimpleNamespace(ptr=self.memory.ctypes.data + start, device=self.cuda.Device())
+
+    def _note(self, step):
+        self.events.append((step, STAND_INS.context.current_gpu))

@@ -1,0 +1,78 @@
+"""The way to a real GPU, and the choice among several, rehearsed with a pretended CuPy."""
+
+import gc
+import sys
+
+import dace
+import numpy as np
+import pytest
+from pretended_cupy import PretendedCupy
+
+import sdfg_mma
+from sdfg_mma import MmaError
+from sdfg_mma.emulator.host.stand_in import STAND_INS
+from sdfg_mma.runtime.emulated_device import EmulatedDevice
+from sdfg_mma.runtime.gpu_device import Gpu
+
+A, B = np.random.default_rng(0).integers(-4, 5, (2, 128, 128)).astype(np.float16)
+
+
+@dace.program
+def square(A: dace.float16[128, 128], B: dace.float16[128, 128]):
+    return A @ B
+
+
+@pytest.fixture
+def cupy(monkeypatch, request):
+    pretended, emulator = PretendedCupy(getattr(request, "param", (90, 90))), sdfg_mma.Emulator()
+    monkeypatch.setitem(sys.modules, "cupy", pretended)
+    monkeypatch.setattr(STAND_INS.context, "gpu_count", 2)
+    monkeypatch.setattr(Gpu, "library_file", EmulatedDevice(emulator).library_file)
+    with emulator.call([pretended.memory]):
+        yield pretended
+        gc.collect()
+
+
+def test_each_program_keeps_to_its_gpu_and_leaves_the_current_one_alone(cupy):
+    """They share one library, whose kernel must be granted its shared memory on both."""
+    for number in (0, 1):
+        run = sdfg_mma.compile(square, device=f"gpu:{number}")
+        cupy.events.clear()
+        assert (run(A, B) == A @ B).all() and run.device == "gpu"
+        assert set(cupy.events) == {("allocate", number), ("stream", number), ("wait", number)}
+        assert cupy.cuda.runtime.getDevice() == 0
+    assert run.kernels[0].shared_bytes > 48 * 1024
+
+
+@pytest.mark.parametrize("device", ["auto", "gpu"])
+def test_by_default_it_is_the_gpu_that_was_current_when_compiling(cupy, device):
+    with cupy.cuda.Device(1):
+        run, operands = sdfg_mma.compile(square, device=device), (cupy.asarray(A), cupy.asarray(B))
+    cupy.events.clear()
+    result = run(*operands)
+    assert (result.host == A @ B).all() and result.device.id == 1
+    assert cupy.events == [("allocate", 1), ("stream", 1)]
+
+
+def test_an_array_on_another_gpu_is_refused(cupy):
+    with pytest.raises(MmaError, match=r'A is on GPU 0, but this program runs on GPU 1.*device="gpu:0"'):
+        sdfg_mma.compile(square, device="gpu:1")(cupy.asarray(A), B)
+
+
+@pytest.mark.parametrize("cupy", [(80, 90)], indirect=True)
+def test_the_chosen_gpu_decides_the_architecture(cupy):
+    assert sdfg_mma.compile(square, device="gpu:1").report[0].tiling.main_loop == "warp_specialized"
+    with pytest.raises(MmaError, match="sm_90 cannot run on this sm_80"):
+        sdfg_mma.compile(square, "sm_90", "gpu:0")
+
+
+def test_the_emulator_is_honoured_beside_a_gpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", pretended := PretendedCupy([90]))
+    run = sdfg_mma.compile(square, device="emulator")
+    assert (run(A, B) == A @ B).all() and run.counters.launches == 1 and not pretended.events
+
+
+@pytest.mark.parametrize(("device", "complaint"), [("gpu:2", "no GPU 2"), ("gpu:-1", "device is"), (1, "device is")])
+def test_a_gpu_that_does_not_exist_is_refused(cupy, device, complaint):
+    with pytest.raises(MmaError, match=complaint):
+        sdfg_mma.compile(square, device=device)
