@@ -27,10 +27,13 @@ class MemoryTarget(TargetCodeGenerator):
         tasklets = (node for node, _ in sdfg.all_nodes_recursive() if isinstance(node, nodes.Tasklet))
         borrows = any(BORROWED_KEY in desc.location for _, _, desc in sdfg.arrays_recursive())
         if borrows or any(MmaHost.full_class_path() in tasklet.environments for tasklet in tasklets):
-            self._cuda = self.dispatcher.get_array_dispatcher(_GLOBAL)
-            self.dispatcher.register_array_dispatcher(_GLOBAL, self)
-            frame.targets |= {self, self._cuda}  # DaCe insists that the two sets end up equal
-            self.dispatcher.used_targets.update({self, self._cuda})
+            frame.targets.add(self)
+
+    def preprocess(self, sdfg: dace.SDFG) -> None:
+        """Only now is DaCe's CUDA generator sure to exist: generators are created in the order of their imports."""
+        self._cuda = self.dispatcher.get_array_dispatcher(_GLOBAL)
+        self.dispatcher.register_array_dispatcher(_GLOBAL, self)
+        self.dispatcher.used_targets.update({self, self._cuda})  # DaCe insists that these end up as all its targets
 
     def declare_array(self, *arguments: Any) -> None:
         self._cuda.declare_array(*arguments)
