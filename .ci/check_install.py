@@ -57,7 +57,7 @@ def install(version: str, route: str, folder: Path) -> Path:
     """Returns the folder of the environment's programs."""
     output_of(interpreter(version, folder), "-m", "venv", "venv", folder=folder)
     pip, source = folder / "venv" / "bin" / "pip", repository_of_the_working_tree(folder)
-    url = f"git+{source.as_uri()}"
+    url = f"git+file://localhost{source}"  # older pips insist on a host
     if route == "wheel":
         output_of(pip, "wheel", "--no-deps", source, folder=folder)
         url = next(folder.glob("*.whl")).as_uri()

@@ -6,8 +6,12 @@ from typing import Any
 from sdfg_mma.errors import MmaError
 
 
+def is_whole_number(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
 def positive_integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+    if not is_whole_number(value) or int(value) < 1:
         raise MmaError(f"{name} is {value!r}: pass a positive integer.")
     return int(value)
 

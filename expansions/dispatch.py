@@ -26,6 +26,7 @@ from sdfg_mma.planning.variants import Variants
 from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.product import open_requirements
 
+_NOT_PACKED = "packing its operands for a tuned loop would not pay"
 _LAUNCHERS = {
     DIRECT: launch_direct,
     VECTOR: launch_vector,
@@ -38,7 +39,7 @@ _LAUNCHERS = {
 def host_graph(plan: Plan, variants: Variants | None = None, remark: str = "") -> dace.SDFG:
     """Launches the plan's kernel or a variant's. A direct one stands in where a tuned one cannot serve."""
     host, variants = GraphBuilder("mma_product", plan.product), variants or Variants((plan.tiling,))
-    _add_check(host, plan, variants).remark = remark
+    (check := _add_check(host, plan, variants)).remark = remark
     plan = _with_signed_sizes(host, plan)
     variant, parts = _choose(host, plan, variants)
     plan, claimed = with_partial_sums(host, plan, parts) if parts != 1 else (plan, 0)
@@ -52,6 +53,10 @@ def host_graph(plan: Plan, variants: Variants | None = None, remark: str = "") -
             # The parts that a user's own tiling asks for do not count against the allowance.
             sources = Sources(host, as_bytes(plan), tuned.values(), claimed if variants.rule else 0)
             _launch_tuned(host, plan, sources, variant, tuned)
+            if sources.usable is sympy.false:
+                check.tilings = _stand_in(plan), *untuned.values()
+                check.workspace_bytes = _most_partial_bytes(plan, variants) if parts != 1 else 0
+                check.remark = "; ".join(filter(None, [remark, _NOT_PACKED]))
     if parts != 1:
         with host.branch("in_parts", parts_to_add > 1):
             launch_sum_of_parts(host, plan)
@@ -105,10 +110,14 @@ def _launch_tuned(
             ).close()
     if sources.usable is not sympy.true:
         with contextlib.nullcontext() if sources.usable is sympy.false else host.otherwise("direct"):
-            precision = Arithmetic.of(plan.product).precision_of(plan.tiling.instruction)
-            launch_direct(host, as_bytes(plan.with_tiling(direct_tiling(plan.arch, plan.product, precision))))
+            launch_direct(host, as_bytes(plan.with_tiling(_stand_in(plan))))
             if plan.partial_sums is not None:
                 host.assign(host.symbol("parts_to_add"), 1)
+
+
+def _stand_in(plan: Plan) -> MmaTiling:
+    """The direct tiling that is as precise as the plan's."""
+    return direct_tiling(plan.arch, plan.product, Arithmetic.of(plan.product).precision_of(plan.tiling.instruction))
 
 
 def _with_signed_sizes(g: GraphBuilder, plan: Plan) -> Plan:

@@ -4,7 +4,6 @@ import contextlib
 import gzip
 import json
 import os
-import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -12,7 +11,13 @@ from pathlib import Path
 import dace
 from dace.sdfg.validation import InvalidSDFGError
 
-from sdfg_mma.errors import MmaError
+from sdfg_mma.arch.gpus import GpuArch
+from sdfg_mma.errors import MmaError, UnsupportedProduct
+from sdfg_mma.files import draft_of
+from sdfg_mma.nodes import ProductCheck
+from sdfg_mma.passes.report import ReportEntry
+from sdfg_mma.product.fused import FusedNode, ProductChain
+from sdfg_mma.product.reading import read_chain, read_contraction
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _LONGEST_CAUSE = 200
@@ -29,17 +34,27 @@ def load_graph(path: Path) -> dace.SDFG:
         # DaCe drops an invalid graph into the current folder.
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             with dace.config.set_temporary("testing", "deserialize_exception", value=True), warnings.catch_warnings():
-                warnings.filterwarnings("error", "Could not find class")
+                warnings.filterwarnings("error", "Could not find class|Unused properties")
                 sdfg = dace.SDFG.from_json(tree)
             sdfg.validate()
+        _parse_our_records(sdfg)
     except UserWarning as warning:
-        raise MmaError(
-            f"{path} needs a library that is not installed: {str(warning).partition(' while')[0]}."
-        ) from None
+        cause = str(warning).partition(" while")[0][:_LONGEST_CAUSE]
+        raise MmaError(f"{path} would not load whole ({cause}): install what saved it, or save it again.") from None
     except Exception as error:  # a damaged file can make DaCe raise any kind
         cause = error.message if isinstance(error, InvalidSDFGError) else f"{type(error).__name__}: {error}"
         raise MmaError(f"{path} is damaged, or is no SDFG ({cause[:_LONGEST_CAUSE]}): save the graph again.") from error
     return sdfg
+
+
+def _parse_our_records(sdfg: dace.SDFG) -> None:
+    """DaCe sees them as plain strings. What is well-formed but refused is left for the report."""
+    for node, state in sdfg.all_nodes_recursive():
+        with contextlib.suppress(UnsupportedProduct):
+            if isinstance(node, ProductCheck):
+                ReportEntry.of(node, GpuArch.from_json(node.arch))
+            elif isinstance(node, FusedNode):
+                (read_chain if isinstance(node, ProductChain) else read_contraction)(state, node)
 
 
 def check_destination(path: Path) -> None:
@@ -50,15 +65,8 @@ def check_destination(path: Path) -> None:
 
 
 def save_graph(sdfg: dace.SDFG, path: Path) -> None:
-    """Replaces the file at once."""
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".sdfg-mma-{os.getpid()}.partial")
     try:
-        sdfg.save(str(partial), compress=path.suffix == ".sdfgz", include_transformation_history=True)
-        if target.exists():
-            shutil.copymode(target, partial)
-        partial.replace(target)
+        with draft_of(path) as draft:
+            sdfg.save(str(draft), compress=path.suffix == ".sdfgz", include_transformation_history=True)
     except OSError as error:
         raise MmaError(f"Cannot write {path}: {error.strerror}.") from error
-    finally:
-        partial.unlink(missing_ok=True)

@@ -117,6 +117,25 @@ def test_a_node_of_an_unknown_library_is_named(saved, capfd):
     assert "absent_library.MatMul" in refusal(capfd, "expand", "in.sdfg", "-o", "out.sdfg")
 
 
+def test_a_property_that_would_be_dropped_is_named(saved, capfd):
+    Path("in.sdfg").write_bytes(saved.replace(b'"label"', b'"alpXa":2,"label"'))
+    assert "alpXa" in refusal(capfd, "expand", "in.sdfg", "-o", "out.sdfg")
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("direct", "wave_tile"), ("fused_product", "steps"), ("fused_chain", "links")]
+)
+def test_damage_within_our_own_records(name, key, capfd):
+    Path("in.sdfg").write_text((Path(__file__).parent / "saved_graphs" / f"{name}.sdfg").read_text().replace(key, "x"))
+    assert "in.sdfg is damaged" in refusal(capfd, "expand", "in.sdfg", "-o", "out.sdfg")
+
+
+def test_an_earlier_expansion_for_another_gpu_is_pointed_out(saved, capfd):
+    for arch, is_other in (("sm_80", False), ("sm_80", False), ("sm_90", True)):
+        assert main(["expand", "in.sdfg", "-o", "in.sdfg", "--arch", arch]) == 0
+        assert ("already expanded for sm_80" in capfd.readouterr().out) == is_other
+
+
 def test_expanding_needs_no_compiler(saved):
     command = [sys.executable, "-m", "sdfg_mma", "expand", "in.sdfg", "-o", "out.sdfg"]
     done = subprocess.run(command, env={"PYTHONPATH": ":".join(sys.path)}, capture_output=True, text=True, check=True)

@@ -281,3 +281,16 @@ def test_descriptors_and_tilings_show_their_figures():
         page = Page(arch)
         assert ["shared memory", f"{arch.shared_bytes} bytes per block"] in page.rows
         assert all(one.name in page.text and one.name in Page(one).text for one in arch.instructions)
+
+
+def test_an_outline_shows_copies_across_the_border_of_a_map():
+    sdfg = dace.SDFG("staged")
+    assert "0 steps" in draw_outline(sdfg).svg
+    for name in "AB":
+        sdfg.add_array(name, (4, 8), dace.float32)
+    sdfg.add_transient("row", (8,), dace.float32)
+    state = sdfg.add_state()
+    (entry, exit_), row = state.add_map("rows", {"i": "0:4"}), state.add_access("row")
+    state.add_memlet_path(state.add_read("A"), entry, row, memlet=dace.Memlet("A[i, 0:8]"))
+    state.add_memlet_path(row, exit_, state.add_write("B"), memlet=dace.Memlet("B[i, 0:8]"))
+    assert re.findall(r">(\w+ → \w+)<", draw_outline(sdfg).svg) == ["A → row", "row → B"]

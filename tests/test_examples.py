@@ -69,3 +69,13 @@ def test_mpi_is_given_gpu_memory_only_if_the_user_has_put_the_data_there(storage
     ]
     assert buffers == [storage] * 2
     assert ("stays on the host" in report[0].reason) == (storage == dace.StorageType.Default)
+
+
+@pytest.mark.filterwarnings("ignore:get_target_name")
+def test_mpi_nodes_that_are_lowered_already_stay_on_the_host_too():
+    sdfg = broadcast_chain.to_sdfg()
+    for node, state in list(sdfg.all_nodes_recursive()):
+        if isinstance(node, CommNode):
+            node.expand(state)
+    assert "stays on the host" in sdfg_mma.optimize(sdfg, "sm_90")[0].reason
+    assert all(desc.storage != dace.StorageType.GPU_Global for desc in sdfg.arrays.values())

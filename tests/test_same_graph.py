@@ -145,6 +145,42 @@ def test_the_order_of_states_and_the_names_of_arguments_count(edit):
     assert changed_rows(difference(graph("everyday"), edited))
 
 
+def assigning(value):
+    sdfg = dace.SDFG("assigns")
+    sdfg.add_array("A", [2], dace.float64)
+    sdfg.add_symbol("n", dace.int32)
+    sdfg.add_state_after(sdfg.add_state(), assignments={"x": value})
+    return sdfg
+
+
+@pytest.mark.parametrize(
+    "values",
+    [("A[1] / 2", "A[1] // 2"), ("n / 2 * 2", "n"), ("n + 1e20 - 1e20", "n"), ("A[1] + A[0] - A[0]", "A[1]")],
+    ids=str,
+)
+def test_only_integer_arithmetic_is_simplified(values):
+    assert_same_graph(assigning("2 * (n + 1) - n"), assigning("n + 2"))
+    assert difference(*map(assigning, values))
+
+
+def test_a_passed_symbol_is_told_from_a_connector_of_its_outer_name():
+    def nested(code):
+        outer, inner = dace.SDFG("outer"), dace.SDFG("inner")
+        outer.add_symbol("n", dace.int32)
+        inner.add_symbol("m", dace.int32)
+        inner.add_state().add_tasklet("subtract", {"n": None}, {"o": None}, code)
+        outer.add_state().add_nested_sdfg(inner, {}, {}, {"m": "n"})
+        return outer
+
+    assert difference(nested("o = n - m"), nested("o = m - n"))
+
+
+def test_a_list_of_flags_survives_saving():
+    sdfg = dace.SDFG("grids")
+    sdfg.add_pgrid(parent_grid=sdfg.add_pgrid([2, 2]), color=[True, False])
+    assert_same_graph(sdfg, reloaded(sdfg))
+
+
 def test_two_small_rings_are_not_one_large_ring():
     assert difference(linked(rings(3, 3)), linked(rings(6)))
 

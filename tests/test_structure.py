@@ -15,6 +15,7 @@ from sdfg_mma.codegen import internals
 PACKAGE = Path(sdfg_mma.__file__).parent
 LAYERS = [
     "errors",
+    "files",
     "tables",
     "toolchain",
     "arch",

@@ -186,3 +186,17 @@ def test_constant_extents_below_a_tile_give_a_valid_graph(arch, dtype, sizes):
     sdfg, _ = product_graph(shapes=((m, k), (k, n), (m, n)), types=[dtype] * 3)
     assert sdfg_mma.optimize(sdfg, arch)[0].expanded
     sdfg.validate()
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_the_report_names_the_direct_loop_where_the_graph_holds_no_other(arch):
+    @dace.program
+    def small(A: dace.float32[100, 70], B: dace.float32[70, 90]):
+        return A @ B
+
+    (entry,) = sdfg_mma.optimize(sdfg := small.to_sdfg(), arch)
+    assert [loop.loop.sdfg.name for loop in sdfg_mma.k_loops(sdfg)] == [
+        "direct_{}x{}".format(*entry.tiling.block_shape)
+    ]
+    assert [one.main_loop for one in entry.variants] == ["direct"]
+    assert entry.workspace_bytes == 0 and "would not pay" in entry.reason

@@ -1,11 +1,11 @@
 """What the pictures accept."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import dace
 
+from sdfg_mma.arch.integers import is_whole_number
 from sdfg_mma.errors import MmaError
 from sdfg_mma.runtime.program import CompiledProgram
 
@@ -23,6 +23,6 @@ def graph_of(source: Any, alternative: str = "") -> dace.SDFG:
 
 
 def picked(name: str, number: Any, choices: Sequence[Choice]) -> Choice:
-    if isinstance(number, bool) or not isinstance(number, numbers.Integral) or int(number) not in range(len(choices)):
+    if not is_whole_number(number) or int(number) not in range(len(choices)):
         raise MmaError(f"{name} is {number!r}: pass a number from 0 to {len(choices) - 1}.")
     return choices[int(number)]

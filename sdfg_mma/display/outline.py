@@ -34,7 +34,7 @@ def draw_outline(source: Any, *, depth: int | None = None) -> Picture:
     sdfg = graph_of(source)
     steps = steps_of(sdfg)
     shown = _fitting(steps) if depth is None else _folded(steps, positive_integer("depth", depth))
-    canvas = Canvas(sdfg.name, f"{_nodes(steps)}, which run from left to right, then down")
+    canvas = Canvas(sdfg.name, f"{_counted(steps)}, from left to right, then down")
     bottom = _draw_steps(canvas, shown, MARGIN, HEADING_HEIGHT, _WIDTH, None)
     x, kinds = float(MARGIN), {step.kind for step in _walk(shown)}
     for kind in (kind for kind in _CHIPS if kind in kinds):
@@ -50,7 +50,7 @@ def _walk(steps: Sequence[Step]) -> Iterator[Step]:
         yield from _walk(step.body or ())
 
 
-def _nodes(steps: Sequence[Step]) -> str:
+def _counted(steps: Sequence[Step]) -> str:
     count = sum(step.leaves for step in steps)
     return f"{count} step{'s' * (count != 1)}"
 
@@ -61,7 +61,7 @@ def _folded(steps: Sequence[Step], depth: int) -> tuple[Step, ...]:
         if step.body is None
         else dataclasses.replace(step, body=_folded(step.body, depth - 1))
         if depth
-        else Step("folded", f"{shortened(step.label, 44)} ({_nodes(step.body)})", step.detail)
+        else Step("folded", f"{shortened(step.label, 44)} ({_counted(step.body)})", step.detail)
         for step in steps
     )
 
@@ -72,7 +72,7 @@ def _fitting(steps: tuple[Step, ...]) -> tuple[Step, ...]:
     while (shown := _folded(steps, depth)) != steps and len(list(_walk(_folded(steps, depth + 1)))) <= _MOST_STEPS:
         depth += 1
     rest = steps[_MOST_STEPS:]
-    return (*shown[:_MOST_STEPS], Step("folded", f"and {_nodes(rest)}", "the rest")) if rest else shown
+    return (*shown[:_MOST_STEPS], Step("folded", f"and {_counted(rest)}", "the rest")) if rest else shown
 
 
 def _draw_steps(

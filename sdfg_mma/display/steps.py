@@ -33,7 +33,7 @@ class Step:
 
 
 def steps_of(region: ControlFlowRegion) -> tuple[Step, ...]:
-    order = list(blockorder_topological_sort(region, recursive=False))
+    order = list(blockorder_topological_sort(region, recursive=False)) if region.nodes() else []
     edges = [(edge, order.index(edge.dst) - order.index(edge.src)) for edge in region.edges() if edge.src in order]
     jumps = [edge for edge, distance in edges if distance != 1 or not edge.data.is_unconditional()]
     steps: list[Step] = []
@@ -77,11 +77,19 @@ def _of_scope(state: dace.SDFGState, order: list[nodes.Node], entry: nodes.Entry
         elif isinstance(node, nodes.CodeNode):
             steps.append(_of_code(state, node))
         elif isinstance(node, nodes.AccessNode):
-            for edge in state.in_edges(node):
-                is_view = "views" in (edge.src_conn, edge.dst_conn) or edge.dst_conn == "set"
-                if isinstance(edge.src, nodes.AccessNode) and not is_view and not edge.data.is_empty():
-                    steps.append(Step("move", f"{edge.src.data} → {node.data}", f"copy of {edge.data}"))
+            leaving = (edge for edge in state.out_edges(node) if isinstance(edge.dst, nodes.ExitNode))
+            arriving = (edge for edge in state.in_edges(node) if not isinstance(edge.src, nodes.ExitNode))
+            steps += (step for edge in (*arriving, *leaving) for step in _of_copy(state, edge))
     return tuple(steps)
+
+
+def _of_copy(state: dace.SDFGState, edge: Any) -> tuple[Step, ...]:
+    """Nothing unless the edge's path leads from one container to another."""
+    first, last = state.memlet_path(edge)[0], state.memlet_path(edge)[-1]
+    is_view = "views" in (first.src_conn, last.dst_conn) or last.dst_conn == "set"
+    if is_view or edge.data.is_empty() or not all(isinstance(end, nodes.AccessNode) for end in (first.src, last.dst)):
+        return ()
+    return (Step("move", f"{first.src.data} → {last.dst.data}", f"copy of {edge.data}"),)
 
 
 def _of_entry(entry: nodes.EntryNode, body: tuple[Step, ...]) -> tuple[Step, ...]:

@@ -1,7 +1,6 @@
 """A tiling laid over A, B and the result, with the clipped edges and the padded K blocks."""
 
 import itertools
-import numbers
 import textwrap
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ import dace
 import sympy
 
 from sdfg_mma.arch.gpus import GpuArch
+from sdfg_mma.arch.integers import is_whole_number
 from sdfg_mma.arch.tiling import SYMMETRIC
 from sdfg_mma.display.arguments import graph_of, picked
 from sdfg_mma.display.axes import Axis
@@ -69,7 +69,7 @@ def _extents(check: ProductCheck, sizes: Any) -> list[int]:
         example = dict.fromkeys(missing, 300)
         raise MmaError(f"{check.subject} has symbolic sizes: give {', '.join(missing)} a value, as in sizes={example}.")
     for name in needed:
-        if isinstance(values[name], bool) or not isinstance(values[name], numbers.Integral):
+        if not is_whole_number(values[name]):
             raise MmaError(f"The size {name} is {values[name]!r}: pass an integer.")
     known = {name: int(values[name]) for name in needed}
     extents = [int(substitute(extent, known)) for extent in check.extents]

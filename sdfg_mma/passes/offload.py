@@ -36,12 +36,17 @@ def needs_offload(sdfg: dace.SDFG) -> bool:
 def communicates_on_host(sdfg: dace.SDFG) -> bool:
     """Such a graph stays where it is, since MPI may be unable to read GPU memory. Products copy their operands."""
     return any(
-        type(node).__module__.startswith(_COMMUNICATION)
+        _communicates(node)
         and all(
             state.sdfg.arrays[e.data.data].storage != Storage.GPU_Global for e in state.all_edges(node) if e.data.data
         )
         for node, state in sdfg.all_nodes_recursive()
     )
+
+
+def _communicates(node: Any) -> bool:
+    """Lowered or not."""
+    return any(name.startswith(_COMMUNICATION) for name in (type(node).__module__, *getattr(node, "environments", ())))
 
 
 def offload(sdfg: dace.SDFG, options: Options) -> None:

@@ -7,7 +7,7 @@ import dace
 from dace import nodes, properties
 from dace.transformation import pass_pipeline, transformation
 
-from sdfg_mma.arch.gpus import ArchLike
+from sdfg_mma.arch.gpus import ArchLike, GpuArch
 from sdfg_mma.codegen.labels import make_labels_identifiers
 from sdfg_mma.errors import MmaError, UnsupportedProduct
 from sdfg_mma.fusion.batches import Batching
@@ -54,7 +54,7 @@ class MmaPass(pass_pipeline.Pass):
         self._prepare(rehearsal)
         expansions, reasons = _decide(rehearsal, self._options)
         if not expansions:
-            return _report(rehearsal, reasons)
+            return _report(rehearsal, reasons, self._options.arch)
         return expand_products(sdfg, self._options, self._prepare(sdfg))
 
     def _prepare(self, sdfg: dace.SDFG) -> Notes:
@@ -84,7 +84,7 @@ def expand_products(sdfg: dace.SDFG, options: Options, notes: Notes) -> Report:
     for expansion in expansions:
         expansion.apply(campaign)
     sdfg.reset_cfg_list()
-    return _report(sdfg, reasons)
+    return _report(sdfg, reasons, options.arch)
 
 
 def _decide(sdfg: dace.SDFG, options: Options) -> tuple[list[Decision], dict[nodes.Node, str]]:
@@ -101,10 +101,10 @@ def _decide(sdfg: dace.SDFG, options: Options) -> tuple[list[Decision], dict[nod
     return expansions, reasons
 
 
-def _report(sdfg: dace.SDFG, reasons: dict[nodes.Node, str]) -> Report:
+def _report(sdfg: dace.SDFG, reasons: dict[nodes.Node, str], arch: GpuArch) -> Report:
     return Report(
         [
-            ReportEntry.of(node)
+            ReportEntry.of(node, arch)
             if isinstance(node, ProductCheck)
             else ReportEntry(name=node.label, reason=reasons[node])
             for _, node in in_program_order(sdfg)

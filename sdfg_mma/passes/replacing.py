@@ -31,7 +31,9 @@ class Campaign:
     def sign(self, check: ProductCheck, work: Contraction, node: nodes.Node, remarks: Sequence[str]) -> None:
         self._serial += 1
         check.serial, check.subject, check.fused = self._serial, work.label, "\n".join(map(legible, work.fused))
-        check.remark = "; ".join(filter(None, dict.fromkeys([*remarks, *work.remarks, *self.notes.get(node, ())])))
+        check.remark = "; ".join(
+            filter(None, dict.fromkeys([*remarks, check.remark, *work.remarks, *self.notes.get(node, ())]))
+        )
         check.late_reads = " ".join(tensor.name for tensor in work.sources.values() if tensor.late)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import sympy
 
+from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.instructions import MmaInstruction
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.nodes import ProductCheck
@@ -30,10 +31,12 @@ class ReportEntry:
     reason: str = ""
 
     @classmethod
-    def of(cls, check: ProductCheck) -> "ReportEntry":
+    def of(cls, check: ProductCheck, wanted: GpuArch) -> "ReportEntry":
+        arch = GpuArch.from_json(check.arch)
+        reason = "; ".join(filter(None, [f"it was already expanded for {arch}" * (arch != wanted), check.remark]))
         sizes = {"extents": tuple(check.extents), "count": check.count, "workspace_bytes": check.workspace_bytes}
         choice = {"tiling": check.tilings[0], "variants": check.tilings, "explanation": check.explanation}
-        return cls(name=check.subject, reason=check.remark, fused=tuple(check.fused.splitlines()), **choice, **sizes)
+        return cls(name=check.subject, reason=reason, fused=tuple(check.fused.splitlines()), **choice, **sizes)
 
     @property
     def expanded(self) -> bool:

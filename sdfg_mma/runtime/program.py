@@ -115,7 +115,5 @@ def _wanted_arch(sdfg: dace.SDFG, arch: ArchLike) -> GpuArch | None:
         return newest
     chosen = get_arch(arch)
     if newest is not None and not runs_on(newest, chosen.compute_capability):
-        raise MmaError(
-            f"{sdfg.name} was expanded for {newest}, which {chosen} cannot run: expand it again for {chosen}."
-        )
+        raise MmaError(f"{sdfg.name} was expanded for {newest}, which {chosen} cannot run: expand the original graph.")
     return chosen

@@ -13,6 +13,7 @@ from sdfg_mma import toolchain
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import MmaError
+from sdfg_mma.files import draft_of
 from sdfg_mma.planning.winners import Winners
 
 FORMAT = 1
@@ -65,11 +66,8 @@ def store_winners(card: str, winners: Winners) -> None:
                 entry = dict(zip(_KEY, key, strict=True)) | {"tiling": json.loads(tiling.to_json())}
                 entries[tuple(map(str, key))] = entry
             lines = ",\n".join(f"  {json.dumps(entries[key])}" for key in sorted(entries))
-            with (partial := Path(f"{path}.partial")).open("w") as file:
-                file.write(f'{{"format": {FORMAT}, "winners": [\n{lines}\n]}}\n')
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+            with draft_of(path) as draft:
+                draft.write_text(f'{{"format": {FORMAT}, "winners": [\n{lines}\n]}}\n')
     except OSError as error:
         raise MmaError(f"Cannot write the tuning file {path} ({error}): point SDFG_MMA_TUNING elsewhere.") from error
 

@@ -55,6 +55,8 @@ def _plain(value: Any) -> Any:
 
 
 def _property_text(kind: properties.Property, value: Any, scope: Scope) -> Text:
+    if isinstance(kind, properties.ListProperty) and kind.element_type is int and value:
+        return value_text([int(one) if isinstance(one, bool) else one for one in value], scope)  # as it is loaded
     if isinstance(value, str) and isinstance(kind, properties.LambdaProperty):
         return lambda_text(value, scope)
     if isinstance(value, str) and isinstance(kind, properties.DataProperty):

@@ -13,7 +13,7 @@ from dace.sdfg.state import AbstractControlFlowRegion, ConditionalBlock, Control
 from sdfg_mma.errors import MmaError
 from sdfg_mma.testing.attributes import constant_text, declaration, descriptor, details_of, unloaded
 from sdfg_mma.testing.dataflow import Dataflow
-from sdfg_mma.testing.expressions import code_text, formula, mentioned_names, type_text
+from sdfg_mma.testing.expressions import assigned_value, code_text, formula, mentioned_names, type_text
 from sdfg_mma.testing.outline import Line, Name, Phrase, Text, identity, in_any_order
 from sdfg_mma.testing.scopes import GraphScope, Scope
 
@@ -177,8 +177,7 @@ def _exclude_each_other(*conditions: str) -> bool:
 
 
 def _assignments(edge: dace.InterstateEdge, scope: Scope) -> Line:
-    # Saving a graph passes them through SymPy in this way.
-    values = {name: symbolic.symstr(symbolic.pystr_to_symbolic(value)) for name, value in edge.assignments.items()}
-    lines = [Line(Phrase("let ", scope[name], " = ", formula(value, scope))) for name, value in values.items()]
+    values = edge.assignments
+    lines = [Line(Phrase("let ", scope[name], " = ", assigned_value(value, scope))) for name, value in values.items()]
     depend = any(mentioned_names(value) & (values.keys() - {name}) for name, value in values.items())
     return Line(body=lines, unordered=not depend)

@@ -10,6 +10,7 @@ import sympy
 from dace import subsets, symbolic
 from dace.properties import CodeBlock
 
+from sdfg_mma.arch.types import is_integer
 from sdfg_mma.testing.outline import Phrase, Text, listed
 from sdfg_mma.testing.scopes import Scope
 
@@ -114,11 +115,31 @@ def code_rows(code: CodeBlock, scope: Scope) -> list[Text]:
     source = code.as_string or ""
     if code.language == dace.Language.Python:
         source = ast.unparse(ast.parse(source))
+    scope = _without_capture(scope, mentioned_names(source))
     return [_code_row(row.rstrip(), scope) for row in source.strip().split("\n")] if source.strip() else []
+
+
+def _without_capture(scope: Scope, names: set[str]) -> Scope:
+    """What is passed in goes by its outer name, which the code may also use for something of its own."""
+    meanings = {name: scope[name] for name in sorted(names)}
+    own = {name for name, meaning in meanings.items() if meaning == name}
+    return scope.binding({name: f"::{meanings[name]}" for name in names - own if meanings[name] in own})
 
 
 def code_text(code: CodeBlock | None, scope: Scope) -> Text:
     return "" if code is None else Phrase(*code_rows(code, scope), separator=" \\n ")
+
+
+def assigned_value(source: str, scope: Scope) -> Text:
+    """Saving a graph passes its assignments through SymPy, which keeps the meaning of integer arithmetic alone."""
+    sdfg, parts = scope.graph.sdfg, list(ast.walk(ast.parse(source)))
+    declared = sdfg.symbols | {name: desc.dtype for name, desc in sdfg.arrays.items()}
+    has_fractions = any(
+        isinstance(part, ast.Div) or isinstance(getattr(part, "value", 0), float | complex) for part in parts
+    )
+    if has_fractions or not all(is_integer(declared[name]) for name in mentioned_names(source) & declared.keys()):
+        return code_text(CodeBlock(source), scope)
+    return formula(symbolic.symstr(symbolic.pystr_to_symbolic(source)), scope)
 
 
 def lambda_text(source: str, scope: Scope) -> Text:

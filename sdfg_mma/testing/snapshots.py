@@ -1,12 +1,12 @@
 """Snapshot files: a header with the format's version, then a listing."""
 
 import re
-import uuid
 from pathlib import Path
 
 import dace
 
 from sdfg_mma.errors import MmaError
+from sdfg_mma.files import draft_of
 from sdfg_mma.testing.comparison import listing_of
 from sdfg_mma.testing.difference import describe_difference, numbered_like
 from sdfg_mma.testing.listing import Listing
@@ -46,9 +46,5 @@ def _read(path: Path) -> Listing | None:
 
 def _write(path: Path, listing: Listing) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
+    with draft_of(path) as draft:
         draft.write_text("\n".join([f"{_HEADER}{FORMAT}", *listing.rows, ""]), encoding="utf-8", newline="\n")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
