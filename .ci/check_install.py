@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -84,13 +85,13 @@ def use(programs: Path, folder: Path) -> None:
     assert "mma.sync" in run("sdfg-mma", "expand", "mm.sdfg", "-o", "expanded.sdfgz", "--arch", "sm_80")
 
 
-def main(versions: list[str]) -> None:
-    for version in versions:
-        route = ROUTES.get(version, "wheel")
-        with tempfile.TemporaryDirectory() as folder:
-            use(install(version, route, Path(folder)), Path(folder))
-        print(f"Python {version}, installed from {route}: ok", flush=True)
+def check(version: str) -> str:
+    route = ROUTES.get(version, "wheel")
+    with tempfile.TemporaryDirectory() as folder:
+        use(install(version, route, Path(folder)), Path(folder))
+    return f"Python {version}, installed from {route}: ok"
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(ROUTES))
+    with ThreadPoolExecutor() as pool:
+        print(*pool.map(check, sys.argv[1:] or ROUTES), sep="\n")
