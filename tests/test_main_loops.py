@@ -69,7 +69,10 @@ def test_unaligned_inputs_are_packed_if_that_pays_and_read_directly_if_not(name)
             operands, own = Operands(CONFIGURATIONS[name], sizes, rng, skews), kernels_for(CONFIGURATIONS[name], sizes)
             run(**operands.arguments)
             operands.check()
-            assert our_kernels(run) == (["pack", *own] if pays else ["direct"] if tiling.is_tuned else own)
+            in_place = (
+                not tiling.is_tuned or operands.matrices["A"].itemsize == 16
+            )  # those are aligned wherever they lie
+            assert our_kernels(run) == (own if in_place else ["pack", *own] if pays else ["direct"])
             assert loop_that_ran(run)
 
 
