@@ -56,6 +56,11 @@ def test_random_sizes_pitches_and_offsets(name):
         assert not expected or run.counters.instructions[tiling.instruction.ptx] == expected
 
 
+def may_pack(name):
+    """Elements of 16 bytes are aligned wherever they lie."""
+    return CONFIGURATIONS[name].tiling.is_tuned and CONFIGURATIONS[name].types[0].itemsize < 16
+
+
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_unaligned_inputs_are_packed_if_that_pays_and_read_directly_if_not(name):
     rng, run, tiling = np.random.default_rng(1), compiled(name), CONFIGURATIONS[name].tiling
@@ -69,10 +74,7 @@ def test_unaligned_inputs_are_packed_if_that_pays_and_read_directly_if_not(name)
             operands, own = Operands(CONFIGURATIONS[name], sizes, rng, skews), kernels_for(CONFIGURATIONS[name], sizes)
             run(**operands.arguments)
             operands.check()
-            in_place = (
-                not tiling.is_tuned or operands.matrices["A"].itemsize == 16
-            )  # those are aligned wherever they lie
-            assert our_kernels(run) == (own if in_place else ["pack", *own] if pays else ["direct"])
+            assert our_kernels(run) == (own if not may_pack(name) else ["pack", *own] if pays else ["direct"])
             assert loop_that_ran(run)
 
 
@@ -196,7 +198,7 @@ def test_the_sass_holds_the_tuned_instructions(name, wanted):
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_no_spills_no_stack_and_no_serialized_wgmma(name):
     tiling = CONFIGURATIONS[name].tiling
-    assert len(compiled(name).kernels) == (3 if tiling.is_tuned else 1) + (tiling.k_parts > 1)
+    assert len(compiled(name).kernels) == 1 + tiling.is_tuned + may_pack(name) + (tiling.k_parts > 1)
     for kernel in compiled(name).kernels:
         assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0)
         assert "C75" not in kernel.compiler_messages

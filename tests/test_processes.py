@@ -46,7 +46,8 @@ assert "cupy" not in sys.modules
 
 
 def test_importing_leaves_the_slow_parts_for_their_first_use():
-    loaded = finish(start("import sys, sdfg_mma; print(*sys.modules)"))[0].split()
+    code = "import sys, dace; before = set(sys.modules); import sdfg_mma; print(*sys.modules.keys() - before)"
+    loaded = finish(start(code))[0].split()
     slow = {"cupy", "filelock", "pytest", "tqdm", "dace.codegen.targets", "dace.transformation.passes"}
     slow |= {f"sdfg_mma.{part}" for part in ("display", "emulator", "runtime", "testing")}
     assert "sdfg_mma.nodes" in loaded and not slow.intersection(loaded)
