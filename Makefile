@@ -8,13 +8,16 @@ GPU_SETUP := .venv/installed-gpu
 endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: demo test lint install-check gpu-check benchmark
+.PHONY: demo test test-all lint install-check gpu-check benchmark
 
 demo: $(SETUP)
 	$(PYTHON) examples/demo.py
 
 test: lint
 	$(PYTHON) -m pytest -n auto --dist worksteal $(ARGS)
+
+test-all: lint
+	$(PYTHON) -m pytest -n auto --dist worksteal --whole-sweeps $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

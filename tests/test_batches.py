@@ -45,6 +45,7 @@ def random_operand(name, shape, dtype, rng):
 
 
 @pytest.mark.parametrize("seed", range(len(TYPES)))
+@pytest.mark.sweep(every=4)
 def test_random_types_layouts_batches_and_sizes(seed):
     rng = np.random.default_rng(seed)
     batch = [2, 2, 1, 2][: int(rng.integers(1, 4))] if seed else [2, 2, 2, 2]

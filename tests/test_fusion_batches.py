@@ -171,6 +171,7 @@ def test_a_float32_chain_is_accurate_and_survives_extreme_values():
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+@pytest.mark.sweep(every=2)
 def test_padded_strided_and_transposed_operands_in_a_loop(arch):
     @dace.program
     def padded(

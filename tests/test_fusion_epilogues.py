@@ -139,6 +139,7 @@ def random_expression(rng, depth):
 
 
 @pytest.mark.parametrize(("seed", "dtype", "tiling"), [(0, "f16", SMALL_WGMMA), (1, "f32", DIRECT)], ids=["0", "1"])
+@pytest.mark.sweep(every=2)
 def test_random_expressions_give_the_same_bits_fused_and_unfused(seed, dtype, tiling, tmp_path):
     rng, names = np.random.default_rng(seed), {"dace": dace, "np": np, "f16": f16, "f32": f32}
     lines = ["T = A @ B" if dtype == "f16" else "T = np.ndarray((72, 88), np.float32)\n    T[:] = A @ B"]

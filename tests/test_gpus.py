@@ -18,6 +18,7 @@ TYPES = ("float16", "int8", "float32", "float64")
 
 
 @pytest.mark.parametrize("arch", KNOWN_ARCHS, ids=str)
+@pytest.mark.sweep(every=3)
 def test_each_gpu_multiplies_each_kind_of_type(arch):
     results = {"int8": "int32", "float16": "float32"}
     arrays, products, options = {}, [], {"strict": arch.name != "sm_75"}

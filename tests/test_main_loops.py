@@ -62,6 +62,7 @@ def may_pack(name):
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
+@pytest.mark.sweep(every=3)
 def test_unaligned_inputs_are_packed_if_that_pays_and_read_directly_if_not(name):
     rng, run, tiling = np.random.default_rng(1), compiled(name), CONFIGURATIONS[name].tiling
     for sizes, skews, pays in (

@@ -20,6 +20,7 @@ from sdfg_mma import MmaError, TensorLayout
         ("sm_86", ("int8", "uint4"), (1, 0), r"mma.*s8\.[su]8"),
     ],
 )
+@pytest.mark.sweep(every=3)
 def test_any_sizes_and_pitches(arch, types, axes, opcode):
     run = sdfg_mma.compile(symbolic_graph(arch, types, axes), device="emulator")
     is_native = "4" in opcode

@@ -55,6 +55,7 @@ def sequential(a, b):
     + [("pipelined", 64), ("pipelined", 4096)]
     + [("warp_specialized", k) for k in (32, 40, 64, 512, 16384)],
 )
+@pytest.mark.sweep(every=3)
 def test_float32_is_within_twice_the_error_of_a_sequential_sum(loop, k, data):
     rng, side = np.random.default_rng(k), 32 if loop == "direct" or k > 2048 else int(np.ceil(np.sqrt(2**21 / k)))
     draw = rng.standard_normal if data == "normal" else rng.random

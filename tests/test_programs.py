@@ -20,6 +20,7 @@ def compiled(name, arch="sm_90"):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sweep(every=4)
 def test_a_program_matches_numpy(name):
     run = compiled(name)
     assert run.report and all(entry.expanded and entry.tensor_cores for entry in run.report)

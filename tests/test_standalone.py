@@ -166,6 +166,7 @@ print(counting.loop_that_ran(run))
 
 
 @pytest.mark.parametrize("name", ["direct", "pipelined_odd_tiles", "specialized_k_major"])
+@pytest.mark.sweep(every=3)
 def test_a_graph_survives_validate_simplify_deepcopy_and_a_new_process(name, tmp_path):
     sdfg = CONFIGURATIONS[name].expand()
     labels = sorted(node.label for node in nodes_of(sdfg))

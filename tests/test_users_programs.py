@@ -23,6 +23,7 @@ OWN_SIZES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep(every=8)
 def test_a_users_program(name):
     program = CASES[name]
     products = len(nodes_of(program.to_sdfg(), PRODUCT_NODES))
@@ -38,4 +39,4 @@ def test_a_users_program(name):
         if name in NARROW:
             assert set(our_kernels(run)) == {"vector"}
         else:
-            assert bool(executed(run, "mma.sync|wgmma.mma_async")) == run.report[0].tensor_cores == (name != "t_c64")
+            assert executed(run, "mma.sync|wgmma.mma_async") and run.report[0].tensor_cores

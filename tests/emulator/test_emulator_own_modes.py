@@ -56,6 +56,7 @@ def test_configurations_use_pinned_modes(name):
 
 
 @pytest.mark.parametrize("arch", KNOWN_ARCHS, ids=str)
+@pytest.mark.sweep(every=4)
 def test_default_kernels_use_pinned_modes(arch):
     run = sdfg_mma.compile(default_product, arch=arch, device=sdfg_mma.Emulator(sm_count=2))
     random, calls = np.random.default_rng(0), []
