@@ -169,7 +169,7 @@ def test_a_saved_graph_keeps_its_variants(tmp_path):
         ({"ping_pong": True, "warps": (2, 1)}, r"warps=\(1, 1\)"),
         (
             {"instruction": get_arch(90).instruction("float16"), "main_loop": "direct", "stages": 1, "k_parts": 2},
-            "whole of K",
+            "k_parts is 2, but the direct loop takes none",
         ),
     ],
 )
