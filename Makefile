@@ -7,17 +7,15 @@ SETUP := .venv/installed
 GPU_SETUP := .venv/installed-gpu
 endif
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+unexport PYTHONDONTWRITEBYTECODE  # or each process of the tests would compile the package again
 
-.PHONY: demo test test-all lint install-check gpu-check benchmark
+.PHONY: demo test lint install-check gpu-check benchmark
 
 demo: $(SETUP)
 	$(PYTHON) examples/demo.py
 
 test: lint
 	$(PYTHON) -m pytest -n auto --dist worksteal $(ARGS)
-
-test-all: lint
-	$(PYTHON) -m pytest -n auto --dist worksteal --whole-sweeps $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 ROUTES = {"3.11": "wheel", "3.12": "git", "3.13": "wheel"}
 CUDA_TOOLS = {"nvcc", "ptxas", "cuobjdump", "nvdisasm"}
 AFTER_THE_README = """
-assert "site-packages" in sdfg_mma.__file__ and run.counters.kernels[0].startswith("mm_warp_specialized")
+assert "site-packages" in sdfg_mma.__file__ and run.counters.kernels[0].startswith("mma_warp_specialized")
 assert "HGMMA" in "".join(kernel.sass for kernel in run.kernels)
 assert "<svg" in sdfg_mma.display.draw_outline(run).svg
 mm.to_sdfg().save("mm.sdfg")

@@ -1,47 +1,87 @@
-"""How long expanding and compiling take, at symbolic, small and huge sizes. Each compile has a process of its own."""
+"""How long `compile` takes, in units of what Triton takes for a matmul. Each compile has a process of its own.
+
+Times are processor times, the compilers' included and the imports' not. The unit T is Triton's cold time less its
+cached time, which goes to hashing its own library.
+"""
 
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Callable
+from typing import Any
 
-import dace
-
-import sdfg_mma
-
-BUDGET_SECONDS = {"expansion": 2, "cold compile": 30, "cached compile": 2}
-
-
-def measure(arch: str, size: str) -> tuple[float, float]:
-    """Seconds for `optimize`, and for `compile` from the unparsed program."""
-    M, N, K = (dace.symbol(name) if size == "symbolic" else int(size) for name in "MNK")
-
-    @dace.program
-    def mm(A: dace.float16[M, K], B: dace.float16[K, N], C: dace.float32[M, N]):
-        C[:] = A @ B
-
-    started = time.perf_counter()
-    sdfg_mma.compile(mm, arch=arch, device="emulator")
-    compilation, sdfg = time.perf_counter() - started, mm.to_sdfg()
-    started = time.perf_counter()
-    sdfg_mma.optimize(sdfg, arch=arch)
-    return time.perf_counter() - started, compilation
+ROUNDS = 3
+TRITON = "Triton's matmul"
+# The most that a cold and a cached compile may take, in T.
+TARGETS = {"symbolic product": (8, 0.7), "known sizes": (4, None), "swiglu": (16, 2)}
+FOR_A_GPU = ", to machine code"
 
 
-def main() -> None:
-    print("arch ", f"{'size':>9}", *(f"{name:>15}" for name in BUDGET_SECONDS))
-    for arch in ("sm_90", "sm_80"):
-        for size in ("symbolic", "256", "1048576"):
-            with tempfile.TemporaryDirectory() as cache:
-                command, environment = [sys.executable, __file__, arch, size], os.environ | {"SDFG_MMA_CACHE": cache}
-                runs = [[*map(float, subprocess.check_output(command, env=environment).split())] for _ in range(4)]
-            expansions, (cold, *cached) = zip(*runs, strict=True)
-            seconds = [statistics.median(expansions), cold, statistics.median(cached)]
-            over = any(taken >= budget for taken, budget in zip(seconds, BUDGET_SECONDS.values(), strict=True))
-            print(arch, f"{size:>9}", *(f"{taken:13.2f} s" for taken in seconds), "OVER BUDGET" * over, flush=True)
+def _triton() -> Callable[[], Any]:
+    """As a call on aligned, row-major operands specializes it."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from benchmarks.gpu_check.triton_product import TILES, product
+
+    rows, columns, warps, stages = TILES[0]
+    constants = {"ROWS": rows, "COLUMNS": columns, "a_across": 1, "b_across": 1}
+    kinds = {name: "*fp16" if name in "ABY" else "i32" for name in product.arg_names}
+    aligned = {(place,): [["tt.divisibility", 16]] for place, name in enumerate(kinds) if name not in constants}
+    source = triton.compiler.ASTSource(product, kinds | dict.fromkeys(constants, "constexpr"), constants, aligned)
+    return lambda: triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": warps, "num_stages": stages})
+
+
+def _ours(case: str) -> Callable[[], Any]:
+    from cases.fused_programs import swiglu
+    from cases.programs import mm
+    from sdfg_mma import compile
+    from sdfg_mma.runtime.ahead import build_ahead
+
+    program = swiglu if case.startswith("swiglu") else mm
+    symbols = dict.fromkeys("MNK", 4096) if case.startswith("known") else None
+    if case.endswith(FOR_A_GPU):
+        return lambda: build_ahead(program, "sm_90", symbols=symbols)
+    return lambda: compile(program, "sm_90", "emulator", symbols=symbols)
+
+
+def measure(case: str) -> float:
+    work = _triton() if case == TRITON else _ours(case)
+    before = sum(os.times()[:4])
+    work()
+    return sum(os.times()[:4]) - before
+
+
+def cold_and_cached(case: str) -> list[float]:
+    with tempfile.TemporaryDirectory() as cache:
+        settings = {
+            "SDFG_MMA_CACHE": cache,
+            "SDFG_MMA_LAZY": "0",
+            "TRITON_CACHE_DIR": cache,
+            "PYTHONWARNINGS": "ignore",
+        }
+        command = [sys.executable, "-m", "benchmarks.compilation", case]
+        return [float(subprocess.check_output(command, env=os.environ | settings)) for _ in range(2)]
+
+
+def main() -> int:
+    """Takes the cases in turns, so that a change in the machine's speed meets them all."""
+    cases = [TRITON, *TARGETS, *(case + FOR_A_GPU for case in TARGETS)]
+    rounds = [{case: cold_and_cached(case) for case in cases} for _ in range(ROUNDS)]
+    medians = {case: [statistics.median(one[case][side] for one in rounds) for side in (0, 1)] for case in cases}
+    unit, missed = medians[TRITON][0] - medians[TRITON][1], False
+    print(f"T = {unit:.2f} s\n{'':36}{'cold':>28}{'cached':>28}")
+    for case, times in medians.items():
+        cells = []
+        for seconds, target in zip(times, TARGETS.get(case, (None, None)), strict=True):
+            missed |= (is_over := target is not None and seconds > target * unit)
+            verdict = "" if target is None else f"{'OVER' if is_over else 'of'} {target}"
+            cells.append(f"{seconds:8.2f} s {seconds / unit:5.1f} T {verdict:9}")
+        print(f"{case:36}", *cells)
+    return missed
 
 
 if __name__ == "__main__":
-    print(*measure(*sys.argv[1:])) if sys.argv[1:] else main()
+    sys.exit(print(measure(sys.argv[1])) if sys.argv[1:] else main())

@@ -11,3 +11,11 @@ class UnsupportedProduct(MmaError):
 
 class UnsupportedInKernel(UnsupportedProduct):
     """A product that we could expand if it were not inside a kernel."""
+
+
+class MissingTool(MmaError):
+    """A compiler or another program that is not installed."""
+
+
+class ToolFailure(MmaError):
+    """A compiler that refused its input. The message holds all that it printed."""

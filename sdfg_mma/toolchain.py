@@ -1,15 +1,16 @@
-"""Where the CUDA tools and the cache are. An nvcc on PATH is preferred to the wheels'."""
+"""Where the CUDA tools are. An nvcc on PATH is preferred to the wheels'."""
 
 import functools
 import hashlib
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
 
-from sdfg_mma.errors import MmaError
+from sdfg_mma.errors import MissingTool, MmaError, ToolFailure
 
 INSTALL_THE_EXTRA = 'install the extra, `pip install ".[cuda13]"` in a clone of sdfg_mma'
 _REMEDIES = {
@@ -20,35 +21,64 @@ _REMEDIES = {
 }
 
 
-def cache_dir() -> Path:
-    """The folder for everything that we build; SDFG_MMA_CACHE overrides it."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sdfg_mma"
-    folder = Path(os.environ.get("SDFG_MMA_CACHE") or default).absolute()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise MmaError(f"Cannot create the build cache {folder} ({error}): point SDFG_MMA_CACHE elsewhere.") from error
-    return folder
-
-
 def find_tool(name: str) -> Path:
     """The program `name`, from PATH, the NVIDIA wheels or this interpreter's scripts."""
     in_scripts = shutil.which(name, path=sysconfig.get_path("scripts"))
-    if found := (name == "cmake" and in_scripts) or shutil.which(
-        name
-    ):  # a build too prefers the one that DaCe installs
+    preferred = name == "cmake" and in_scripts  # a build too takes the one that DaCe installs
+    in_wheels = (file for file in _in_wheels(f"bin/{name}") if file.is_file())
+    if found := preferred or shutil.which(name) or next(in_wheels, None) or in_scripts:
         return Path(found)
-    for wheel in _wheel_roots():
-        if (wheel / "bin" / name).is_file():
-            return (_toolkit_from(wheel) if name == "nvcc" else wheel) / "bin" / name
-    if in_scripts:
-        return Path(in_scripts)
-    raise MmaError(f"{name} was not found: {_REMEDIES.get(name, INSTALL_THE_EXTRA)}.")
+    raise MissingTool(f"{name} was not found: {_REMEDIES.get(name, INSTALL_THE_EXTRA)}.")
 
 
 def toolkit_root() -> Path:
     """The folder that holds nvcc's `bin`, `include` and libraries."""
     return _root_of(find_tool("nvcc"))
+
+
+def cuda_release() -> tuple[int, int]:
+    return _release_of(find_tool("nvcc"))
+
+
+def library_folders() -> list[Path]:
+    """The toolkit's, then the wheels'."""
+    root = toolkit_root()
+    return [root / "lib64", root / "lib", *root.glob("lib/*-linux-gnu"), *_in_wheels("lib")]
+
+
+def runtime_library() -> Path:
+    name = f"libcudart.so.{cuda_release()[0]}"
+    for folder in library_folders():
+        if (folder / name).exists():
+            return folder / name
+    raise MissingTool(f"{name} was not found beside {find_tool('nvcc')}: {INSTALL_THE_EXTRA}.")
+
+
+def runtimes_in_wheels() -> list[Path]:
+    return _in_wheels("lib/libcudart.so.*")
+
+
+def toolkit_for_cmake() -> Path:
+    """The toolkit itself, unless it is the wheels': their files are linked into the layout that CMake expects."""
+    wheel = toolkit_root()
+    if wheel.resolve() not in [tools.parent.resolve() for tools in _in_wheels("bin")]:
+        return wheel
+    from dace.codegen.compiler import build_cache_root
+    from filelock import FileLock  # slow to import
+
+    # Not in our cache, which may be read-only or have a space in its path.
+    root = Path(build_cache_root()).absolute() / f"toolkit-{hashlib.sha256(bytes(wheel)).hexdigest()[:12]}"
+    links = {root / "include": wheel / "include", root / "nvvm": wheel / "nvvm", root / "lib64": root / "lib"}
+    links |= {root / folder / file.name: file for folder in ("bin", "lib") for file in (wheel / folder).iterdir()}
+    for library in (wheel / "lib").glob("*.so.*"):
+        links.setdefault(root / "lib" / f"{library.name.partition('.so')[0]}.so", library)
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{root}.lock"):
+        for link, target in links.items():
+            if not link.is_symlink():
+                link.parent.mkdir(exist_ok=True)
+                link.symlink_to(target)
+    return root
 
 
 def run_tool(name: str, *arguments: str | Path) -> str:
@@ -62,7 +92,7 @@ def run_tool(name: str, *arguments: str | Path) -> str:
     except OSError as error:
         raise MmaError(f"{command[0]} cannot be started ({error.strerror}): install it again.") from error
     if done.returncode:
-        raise MmaError(f"{name} failed with status {done.returncode}:\n{done.stdout}{done.stderr}")
+        raise ToolFailure(f"{name} failed with status {done.returncode}:\n{done.stdout}{done.stderr}")
     return done.stdout + done.stderr
 
 
@@ -76,24 +106,14 @@ def _root_of(nvcc: Path) -> Path:
     return nvcc.resolve().parent.parent
 
 
-def _wheel_roots() -> list[Path]:
+@functools.cache
+def _release_of(nvcc: Path) -> tuple[int, int]:
+    if not (found := re.search(r"release (\d+)\.(\d+)", run_tool("nvcc", "--version"))):
+        raise MmaError(f"{nvcc} does not tell its release: {_REMEDIES['nvcc']}.")
+    return int(found[1]), int(found[2])
+
+
+def _in_wheels(pattern: str) -> list[Path]:
     spec = importlib.util.find_spec("nvidia")
     namespaces = (spec.submodule_search_locations or []) if spec else []
-    return [tools.parent for namespace in namespaces for tools in sorted(Path(namespace).glob("*/bin"))]
-
-
-def _toolkit_from(wheel: Path) -> Path:
-    """Links the wheels' files into the layout that CMake expects of a toolkit."""
-    from filelock import FileLock  # slow to import
-
-    root = cache_dir() / f"toolkit-{hashlib.sha256(bytes(wheel)).hexdigest()[:12]}"
-    links = {root / "include": wheel / "include", root / "nvvm": wheel / "nvvm", root / "lib64": root / "lib"}
-    links |= {root / folder / file.name: file for folder in ("bin", "lib") for file in (wheel / folder).iterdir()}
-    for library in (wheel / "lib").glob("*.so.*"):
-        links.setdefault(root / "lib" / f"{library.name.partition('.so')[0]}.so", library)
-    with FileLock(f"{root}.lock"):
-        for link, target in links.items():
-            if not link.is_symlink():
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(target)
-    return root
+    return [found for namespace in namespaces for found in sorted(Path(namespace).glob(f"*/{pattern}"))]

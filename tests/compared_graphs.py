@@ -5,11 +5,11 @@ import itertools
 
 import dace
 import numpy as np
-from configurations import CONFIGURATIONS
 from dace.sdfg.state import BreakBlock, LoopRegion
-from fused_programs import FUSED
 from small_expansions import EXPANSIONS
 
+from cases.configurations import CONFIGURATIONS
+from cases.fused_programs import FUSED
 from sdfg_mma.passes.optimize import fuse_products
 from sdfg_mma.passes.options import Options
 

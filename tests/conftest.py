@@ -1,5 +1,6 @@
-import collections
 import gc
+import os
+from pathlib import Path
 
 import pytest
 
@@ -8,22 +9,9 @@ pytest_plugins = ["sdfg_mma_pytest", "pytester"]
 
 gc.set_threshold(50_000)  # graphs are millions of small objects, and few of them are garbage
 
-
-def pytest_addoption(parser):
-    parser.addoption("--whole-sweeps", action="store_true", help="run every case of the tests marked as sweeps")
-
-
-def pytest_collection_modifyitems(config, items):
-    """Each case of a sweep costs a build, and all of them together take two cores nearly two hours."""
-    if config.getoption("--whole-sweeps"):
-        return
-    seen, left_out = collections.Counter(), []
-    for item in items:
-        if sweep := item.get_closest_marker("sweep"):
-            left_out += [item] if seen[item.function] % sweep.kwargs["every"] else []
-            seen[item.function] += 1
-    items[:] = [item for item in items if item not in left_out]
-    config.hook.pytest_deselected(items=left_out)
+# The tests' own, here and in the processes that they start.
+CACHE = Path(os.environ.setdefault("SDFG_MMA_TEST_CACHE", str(Path(__file__).parents[1] / ".test-cache"))).absolute()
+os.environ |= {"SDFG_MMA_CACHE": str(CACHE), "SDFG_MMA_CACHE_LIMIT": "4G", "TRITON_CACHE_DIR": str(CACHE / "triton")}
 
 
 @pytest.fixture(autouse=True)

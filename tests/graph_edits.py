@@ -6,7 +6,8 @@ from compared_graphs import N
 from dace import nodes
 from dace.properties import CodeBlock
 from dace.sdfg.state import ConditionalBlock, LoopRegion
-from graphs import nodes_of
+
+from cases.graphs import nodes_of
 
 
 def first(sdfg, kind, wanted=lambda _: True):

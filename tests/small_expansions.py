@@ -2,9 +2,9 @@
 
 import dace
 import numpy as np
-from structured import SYMVS, graph_for
 
 import sdfg_mma
+from cases.structured import SYMVS, graph_for
 from sdfg_mma import MmaTiling, TensorLayout
 from sdfg_mma.arch.instructions import instruction_named
 

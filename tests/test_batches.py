@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from counting import executed, loop_that_ran, our_kernels
 from dace.libraries.blas.nodes.matmul import MatMul
-from graphs import K, M, N, graph_of, nodes_of, product_graph
-from oracle import array_for, check_call
 
 import sdfg_mma
+from cases.graphs import K, M, N, graph_of, nodes_of, product_graph
+from cases.oracle import array_for, check_call
 from sdfg_mma import MmaTiling, get_arch
 from sdfg_mma.passes.grids import fit_grids
 
@@ -45,7 +45,6 @@ def random_operand(name, shape, dtype, rng):
 
 
 @pytest.mark.parametrize("seed", range(len(TYPES)))
-@pytest.mark.sweep(every=4)
 def test_random_types_layouts_batches_and_sizes(seed):
     rng = np.random.default_rng(seed)
     batch = [2, 2, 1, 2][: int(rng.integers(1, 4))] if seed else [2, 2, 2, 2]

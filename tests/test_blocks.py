@@ -4,9 +4,9 @@ import dace
 import numpy as np
 import pytest
 from counting import executed
-from graphs import GPU, M, nodes_of, snapshot
 
 import sdfg_mma
+from cases.graphs import GPU, M, nodes_of, snapshot
 from sdfg_mma import MmaError, MmaTiling, get_arch
 from sdfg_mma.nodes import FragmentAdd, FragmentFill, FragmentLoad, FragmentMma, FragmentStore
 

@@ -4,9 +4,9 @@ import dace
 import numpy as np
 import pytest
 from counting import our_kernels
-from programs import PROGRAMS
 
 import sdfg_mma
+from cases.programs import PROGRAMS
 from sdfg_mma import Emulator, MmaError
 
 

@@ -27,7 +27,8 @@ def cupy(monkeypatch, request):
     pretended, emulator = PretendedCupy(getattr(request, "param", (90, 90))), sdfg_mma.Emulator()
     monkeypatch.setitem(sys.modules, "cupy", pretended)
     monkeypatch.setattr(STAND_INS.context, "gpu_count", 2)
-    monkeypatch.setattr(Gpu, "library_file", EmulatedDevice(emulator).library_file)
+    for step in ("library_file", "image"):
+        monkeypatch.setattr(Gpu, step, getattr(EmulatedDevice(emulator), step))
     with emulator.call([pretended.memory]):
         yield pretended
         gc.collect()

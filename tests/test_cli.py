@@ -12,10 +12,10 @@ import dace
 import numpy as np
 import pytest
 from counting import our_kernels
-from graphs import nodes_of
 from pretended_cupy import PretendedCupy
 
 import sdfg_mma
+from cases.graphs import nodes_of
 from sdfg_mma.arch import KNOWN_ARCHS
 from sdfg_mma.cli import main
 

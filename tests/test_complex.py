@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from counting import executed, loop_that_ran, our_kernels
 from dace.libraries import blas
-from graphs import graph_of, product_graph
-from oracle import arguments_for, check_call, plain_function
 
 import sdfg_mma
+from cases.graphs import graph_of, product_graph
+from cases.oracle import arguments_for, check_call, plain_function
 
 MMAS = "mma.sync|wgmma.mma_async"
 
@@ -34,7 +34,6 @@ def conjugating(dtype, side):
     ],
     ids=str,
 )
-@pytest.mark.sweep(every=3)
 def test_conjugations_fold_in(arch, dtype, side, loop):
     run = sdfg_mma.compile(program := conjugating(dtype, side), arch, "emulator")
     check_call(run, plain_function(program, {}), arguments_for(program, {}))
@@ -82,7 +81,6 @@ def chain_of_singles(S: dace.complex64[12, 12], Q: dace.complex64[5, 12, 9], R: 
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
-@pytest.mark.sweep(every=3)
 def test_programs(program, kernels):
     run = sdfg_mma.compile(program, "sm_90", "emulator")
     check_call(run, plain_function(program, {}), arguments_for(program, {}))
@@ -99,7 +97,6 @@ def test_a_conjugating_dot():
 
 
 @pytest.mark.parametrize(("arch", "loop"), [("sm_90", "warp_specialized"), ("sm_80", "pipelined")])
-@pytest.mark.sweep(every=2)
 def test_complex64_is_as_accurate_as_a_sequential_sum_and_survives_extreme_values(arch, loop):
     (side, k), rng = (64, 1024), np.random.default_rng(0)
     sdfg, _ = product_graph(shapes=((side, k), (k, side), (side, side)), types=("complex64",) * 3)

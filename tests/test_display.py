@@ -10,12 +10,12 @@ from pathlib import Path
 import dace
 import numpy as np
 import pytest
-from configurations import CONFIGURATIONS
-from fused_programs import FUSED
-from graphs import nodes_of, product_graph
 from markup import Page, boxes, groups, parsed, texts, tooltip
 
 import sdfg_mma
+from cases.configurations import CONFIGURATIONS
+from cases.fused_programs import FUSED
+from cases.graphs import nodes_of, product_graph
 from sdfg_mma import MmaError, MmaTiling, TensorLayout, expand_mma_standalone, get_arch
 from sdfg_mma.arch import KNOWN_ARCHS
 from sdfg_mma.arch.instructions import instruction_named, on_bytes, scalar

@@ -4,12 +4,12 @@ import dace
 import numpy as np
 import pytest
 from counting import executed, our_kernels
-from fused_programs import FUSED, E, K, M, N, P, check_fused, f16, f32, f64, i32
-from graphs import nodes_of, snapshot
-from oracle import arguments_for, check_call, plain_function
 from users_programs import CASES
 
 import sdfg_mma
+from cases.fused_programs import FUSED, E, K, M, N, P, check_fused, f16, f32, f64, i32
+from cases.graphs import nodes_of, snapshot
+from cases.oracle import arguments_for, check_call, plain_function
 from sdfg_mma import BatchLoop, BatchMap, Emulator, FuseChain, MmaError, MmaTiling, RecognizeContraction, get_arch
 from sdfg_mma.nodes import FusedProduct, PatchCopy, ProductChain
 
@@ -171,7 +171,6 @@ def test_a_float32_chain_is_accurate_and_survives_extreme_values():
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
-@pytest.mark.sweep(every=2)
 def test_padded_strided_and_transposed_operands_in_a_loop(arch):
     @dace.program
     def padded(

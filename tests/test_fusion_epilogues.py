@@ -6,12 +6,12 @@ import dace
 import numpy as np
 import pytest
 from counting import executed, our_kernels
-from fused_programs import FUSED, K, M, N, check_fused, f16, f32, f64
-from graphs import nodes_of, snapshot
-from oracle import arguments_for
 from users_programs import CASES
 
 import sdfg_mma
+from cases.fused_programs import FUSED, K, M, N, check_fused, f16, f32, f64
+from cases.graphs import nodes_of, snapshot
+from cases.oracle import arguments_for
 from sdfg_mma import Emulator, FuseEpilogue, FusePrologue, MmaError, MmaTiling, get_arch
 from sdfg_mma.nodes import FusedProduct
 
@@ -139,7 +139,6 @@ def random_expression(rng, depth):
 
 
 @pytest.mark.parametrize(("seed", "dtype", "tiling"), [(0, "f16", SMALL_WGMMA), (1, "f32", DIRECT)], ids=["0", "1"])
-@pytest.mark.sweep(every=2)
 def test_random_expressions_give_the_same_bits_fused_and_unfused(seed, dtype, tiling, tmp_path):
     rng, names = np.random.default_rng(seed), {"dace": dace, "np": np, "f16": f16, "f32": f32}
     lines = ["T = A @ B" if dtype == "f16" else "T = np.ndarray((72, 88), np.float32)\n    T[:] = A @ B"]

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from counting import executed, our_kernels
 from dace.libraries.blas.nodes.matmul import MatMul
-from graphs import K, M, N, graph_of, product_graph, snapshot
-from oracle import array_for, check_call
 
 import sdfg_mma
+from cases.graphs import K, M, N, graph_of, product_graph, snapshot
+from cases.oracle import array_for, check_call
 from sdfg_mma import GpuArch, MmaError, get_arch
 from sdfg_mma.arch import KNOWN_ARCHS
 
@@ -18,7 +18,6 @@ TYPES = ("float16", "int8", "float32", "float64")
 
 
 @pytest.mark.parametrize("arch", KNOWN_ARCHS, ids=str)
-@pytest.mark.sweep(every=3)
 def test_each_gpu_multiplies_each_kind_of_type(arch):
     results = {"int8": "int32", "float16": "float32"}
     arrays, products, options = {}, [], {"strict": arch.name != "sm_75"}

@@ -5,13 +5,13 @@ import math
 
 import numpy as np
 import pytest
-from configurations import CONFIGURATIONS
 from counting import executed, our_kernels
-from graphs import K, M, N
-from programs import PROGRAMS
 from sass import loops_with
 
 import sdfg_mma
+from cases.configurations import CONFIGURATIONS
+from cases.graphs import K, M, N
+from cases.programs import PROGRAMS
 from sdfg_mma import TensorLayout
 
 # The instruction, how many of them a K block has, and the most instructions that it may take in all.

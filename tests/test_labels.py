@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from dace.libraries.blas.nodes.matmul import MatMul
 from dace.sdfg.state import LoopRegion
-from graphs import nodes_of, product_graph
 from markup import Page, parsed, texts
 
 import sdfg_mma
+from cases.graphs import nodes_of, product_graph
 from sdfg_mma import MmaError, MmaTiling, TensorLayout, display, get_arch
 from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.nodes import Block, ProductCheck

@@ -8,10 +8,10 @@ import re
 import dace
 import numpy as np
 import pytest
-from configurations import CONFIGURATIONS, Operands, draw_sizes
 from counting import executed, loop_that_ran, our_kernels
 
 import sdfg_mma
+from cases.configurations import CONFIGURATIONS, Operands, draw_sizes
 from sdfg_mma.nodes import Block
 
 ONE_OF_EACH = ["direct", "pipelined", "specialized"]
@@ -62,7 +62,6 @@ def may_pack(name):
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
-@pytest.mark.sweep(every=3)
 def test_unaligned_inputs_are_packed_if_that_pays_and_read_directly_if_not(name):
     rng, run, tiling = np.random.default_rng(1), compiled(name), CONFIGURATIONS[name].tiling
     for sizes, skews, pays in (

@@ -4,9 +4,9 @@ import dace
 import numpy as np
 import pytest
 from counting import executed, our_kernels
-from nibbles import check_call, drawn, expanded, packed, symbolic_graph
 
 import sdfg_mma
+from cases.nibbles import check_call, drawn, expanded, packed, symbolic_graph
 from sdfg_mma import MmaError, TensorLayout
 
 
@@ -20,7 +20,6 @@ from sdfg_mma import MmaError, TensorLayout
         ("sm_86", ("int8", "uint4"), (1, 0), r"mma.*s8\.[su]8"),
     ],
 )
-@pytest.mark.sweep(every=3)
 def test_any_sizes_and_pitches(arch, types, axes, opcode):
     run = sdfg_mma.compile(symbolic_graph(arch, types, axes), device="emulator")
     is_native = "4" in opcode

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from configurations import CONFIGURATIONS
-from graphs import nodes_of
 from nbclient import NotebookClient
+
+from cases.configurations import CONFIGURATIONS
+from cases.graphs import nodes_of
 
 TUTORIAL = Path(__file__).parents[1] / "examples" / "tutorial.ipynb"
 # Types that the viewer knows how to draw.

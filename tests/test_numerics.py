@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from counting import executed, loop_that_ran
 from dace.libraries import blas
-from graphs import product_graph
 
 import sdfg_mma
+from cases.graphs import product_graph
 from sdfg_mma import MmaError, MmaTiling, get_arch
 
 F32 = ("float32",) * 3
@@ -55,7 +55,6 @@ def sequential(a, b):
     + [("pipelined", 64), ("pipelined", 4096)]
     + [("warp_specialized", k) for k in (32, 40, 64, 512, 16384)],
 )
-@pytest.mark.sweep(every=3)
 def test_float32_is_within_twice_the_error_of_a_sequential_sum(loop, k, data):
     rng, side = np.random.default_rng(k), 32 if loop == "direct" or k > 2048 else int(np.ceil(np.sqrt(2**21 / k)))
     draw = rng.standard_normal if data == "normal" else rng.random

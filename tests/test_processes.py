@@ -13,7 +13,8 @@ from sdfg_mma import MmaError, toolchain
 
 TESTS = Path(__file__).parent
 RUN_MM = """
-import programs, sdfg_mma
+import sdfg_mma
+from cases import programs
 run = sdfg_mma.compile(programs.mm, arch="sm_90")
 programs.check_program(run, "mm", {"M": 9, "N": 16, "K": 24})
 print(run.device, run.counters.kernels[0])
@@ -55,12 +56,12 @@ def test_importing_leaves_the_slow_parts_for_their_first_use():
 
 def test_the_emulator_announces_itself_once_and_works_beside_cupy():
     output, errors = finish(start("import cupy; cupy.cuda.is_available()" + RUN_MM * 2))
-    assert output.count("emulator programs_mm_warp_specialized") == 2
+    assert output.count("emulator mma_warp_specialized") == 2
     assert errors.count("No GPU was found") == 1
 
 
 def test_asking_for_a_gpu_that_is_not_there():
-    process = start("import programs, sdfg_mma; sdfg_mma.compile(programs.mm, device='gpu')")
+    process = start("from cases import programs; import sdfg_mma; sdfg_mma.compile(programs.mm, device='gpu')")
     assert "MmaError: No GPU was found" in process.communicate()[1]
 
 

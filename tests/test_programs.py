@@ -5,10 +5,10 @@ import functools
 import numpy as np
 import pytest
 from counting import executed, loop_that_ran
-from oracle import arguments_for
-from programs import PROGRAMS, check_program
 
 import sdfg_mma
+from cases.oracle import arguments_for
+from cases.programs import PROGRAMS, check_program
 
 IN_KERNEL = {"tiles", "tiles_through_temporary", "summed_in_map", "branch_in_map", "chain_in_map"}
 UNFUSED = {"chain_in_map"}  # or it would leave its kernel
@@ -20,7 +20,6 @@ def compiled(name, arch="sm_90"):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.sweep(every=4)
 def test_a_program_matches_numpy(name):
     run = compiled(name)
     assert run.report and all(entry.expanded and entry.tensor_cores for entry in run.report)

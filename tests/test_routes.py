@@ -10,10 +10,10 @@ import pytest
 from counting import executed, loop_that_ran
 from dace.libraries import blas
 from dace.libraries.blas.nodes.matmul import MatMul
-from graphs import K, M, N, nodes_of, product_graph, snapshot
-from programs import PROGRAMS, check_program
 
 import sdfg_mma
+from cases.graphs import K, M, N, nodes_of, product_graph, snapshot
+from cases.programs import PROGRAMS, check_program
 from sdfg_mma import GpuMmaExpander, MmaError, MmaTiling, get_arch, toolchain
 from sdfg_mma.nodes import FragmentMma, ProductCheck
 

@@ -16,10 +16,10 @@ from dace.properties import CodeBlock
 from dace.sdfg.state import LoopRegion
 from disguises import disguised, reloaded
 from graph_edits import EDITS, MACHINE_EDITS, first, swap_first_blocks
-from graphs import nodes_of, product_graph, snapshot
 from small_expansions import EXPANSIONS
 
 import sdfg_mma
+from cases.graphs import nodes_of, product_graph, snapshot
 from sdfg_mma.testing import assert_same_graph
 from sdfg_mma.testing.comparison import listing_of
 from sdfg_mma.testing.ranking import canonical_ranks

@@ -9,10 +9,10 @@ import dace
 import numpy as np
 import pytest
 from counting import executed, loop_that_ran, our_kernels
-from graphs import snapshot
-from oracle import array_for
 
 import sdfg_mma
+from cases.graphs import snapshot
+from cases.oracle import array_for
 from sdfg_mma.testing.snapshots import check_snapshot
 
 FOLDER = Path(__file__).parent / "saved_graphs"

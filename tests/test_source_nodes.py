@@ -8,10 +8,10 @@ from dace.libraries import blas
 from dace.libraries.blas.nodes.matmul import MatMul
 from dace.libraries.linalg import TensorDot
 from dace.transformation.auto.auto_optimize import auto_optimize
-from graphs import GPU, K, M, N, graph_of, nodes_of, product_graph, snapshot
-from oracle import arguments_for, array_for, check_call, plain_function
 
 import sdfg_mma
+from cases.graphs import GPU, K, M, N, graph_of, nodes_of, product_graph, snapshot
+from cases.oracle import arguments_for, array_for, check_call, plain_function
 from sdfg_mma import MmaError, MmaTiling, get_arch
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.product.reading import PRODUCT_NODES

@@ -8,11 +8,11 @@ from pathlib import Path
 import dace
 import numpy as np
 import pytest
-from configurations import CONFIGURATIONS, Operands
 from counting import executed, loop_that_ran
-from graphs import K, M, N, nodes_of, snapshot
 
 import sdfg_mma
+from cases.configurations import CONFIGURATIONS, Operands
+from cases.graphs import K, M, N, nodes_of, snapshot
 from sdfg_mma import MmaError, MmaTiling, TensorLayout, get_arch
 from sdfg_mma.nodes import FragmentAdd, FragmentFill, FragmentLoad, FragmentMma, FragmentStore
 
@@ -166,7 +166,6 @@ print(counting.loop_that_ran(run))
 
 
 @pytest.mark.parametrize("name", ["direct", "pipelined_odd_tiles", "specialized_k_major"])
-@pytest.mark.sweep(every=3)
 def test_a_graph_survives_validate_simplify_deepcopy_and_a_new_process(name, tmp_path):
     sdfg = CONFIGURATIONS[name].expand()
     labels = sorted(node.label for node in nodes_of(sdfg))

@@ -6,16 +6,17 @@ from pathlib import Path
 
 import dace
 import pytest
-from configurations import CONFIGURATIONS
 from dace.codegen.targets import cuda, framecode
 
 import sdfg_mma
+from cases.configurations import CONFIGURATIONS
 from sdfg_mma.codegen import internals
 
 PACKAGE = Path(sdfg_mma.__file__).parent
 LAYERS = [
     "errors",
     "files",
+    "cache",
     "tables",
     "toolchain",
     "arch",
@@ -26,11 +27,13 @@ LAYERS = [
     "expansions",
     "fusion",
     "passes",
+    "building",
     "runtime",
     "blas",
     "display",
     "testing",
     "graph_files",
+    "program_files",
     "cli",
 ]
 OUTSIDE_THE_LAYERS = {"__init__", "__main__", "emulator"}

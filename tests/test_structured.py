@@ -4,11 +4,11 @@ import dace
 import numpy as np
 import pytest
 from counting import executed, loop_that_ran, our_kernels
-from graphs import M, N, nodes_of, product_graph
-from oracle import arguments_for, check_call, plain_function
-from structured import SYMMS, SYMVS, TRMMS, check_calls, graph_for
 
 import sdfg_mma
+from cases.graphs import M, N, nodes_of, product_graph
+from cases.oracle import arguments_for, check_call, plain_function
+from cases.structured import SYMMS, SYMVS, TRMMS, check_calls, graph_for
 from sdfg_mma import MmaError, symm, symv, trmm
 from sdfg_mma.nodes import Symm, Symv, Trmm
 
@@ -58,7 +58,6 @@ def test_every_combination_of_flags_in_plain_python(call):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-@pytest.mark.sweep(every=3)
 def test_the_tuned_loops_take_every_floating_type(arch, dtype, calls):
     run = checked(calls, dtype, 267 if dtype.endswith("16") else 171, 75, arch)
     assert our_kernels(run).count("pack") == len(calls)
@@ -69,7 +68,6 @@ def test_the_tuned_loops_take_every_floating_type(arch, dtype, calls):
 
 
 @pytest.mark.parametrize("call", [TRMMS[12].with_flags(beta=2), TRMMS[18], SYMMS[4]], ids=str)
-@pytest.mark.sweep(every=3)
 def test_one_binary_serves_any_sizes(call):
     run = sdfg_mma.compile(
         graph_for([call], "float16", M, N, result="float32"), "sm_90", sdfg_mma.Emulator(sm_count=12)
@@ -106,7 +104,6 @@ def test_trmm_skips_them_in_the_largest_tiles_too():
     ],
     ids=str,
 )
-@pytest.mark.sweep(every=3)
 def test_symv_at_any_size(dtype, call, a_strides):
     run = sdfg_mma.compile(graph_for([call], dtype, M, 1, a_strides=a_strides), "sm_90", "emulator")
     for side in (1, 128, 129, 392, 515):
@@ -169,7 +166,6 @@ def in_a_map(
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
-@pytest.mark.sweep(every=2)
 def test_programs(program, kernels):
     run = sdfg_mma.compile(program, "sm_90", "emulator")
     check_call(run, plain_function(program, {}), arguments_for(program, {}))

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from counting import our_kernels
 from dace.libraries import blas
-from graphs import nodes_of, product_graph, snapshot
-from oracle import array_for, check_call
 from users_programs import CASES
 
 import sdfg_mma
+from cases.graphs import nodes_of, product_graph, snapshot
+from cases.oracle import array_for, check_call
 from sdfg_mma import MmaError
 from sdfg_mma.nodes import FragmentScale
 from sdfg_mma.runtime.sizes import ProductSizes

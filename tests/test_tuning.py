@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from graphs import product_graph
-from oracle import arguments_for
-from programs import PROGRAMS, check_program
 
 import sdfg_mma
+from cases.graphs import product_graph
+from cases.oracle import arguments_for
+from cases.programs import PROGRAMS, check_program
 from sdfg_mma import Emulator, MmaError, MmaTiling, get_arch
 from sdfg_mma.arch.types import as_dtype
 from sdfg_mma.passes.options import Options

@@ -2,11 +2,11 @@
 
 import pytest
 from counting import executed, our_kernels
-from graphs import nodes_of
-from oracle import arguments_for, check_call, plain_function
 from users_programs import CASES, REF, SIZES
 
 import sdfg_mma
+from cases.graphs import nodes_of
+from cases.oracle import arguments_for, check_call, plain_function
 from sdfg_mma.product.reading import PRODUCT_NODES
 
 SEVERAL_TILES = {"M": 136, "N": 132, "K": 140, "L": 132, "P": 2, "H": 1}
@@ -23,7 +23,6 @@ OWN_SIZES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sweep(every=8)
 def test_a_users_program(name):
     program = CASES[name]
     products = len(nodes_of(program.to_sdfg(), PRODUCT_NODES))

@@ -6,12 +6,12 @@ import functools
 import dace
 import numpy as np
 import pytest
-from configurations import CONFIGURATIONS, Operands
 from counting import our_kernels
-from graphs import K, M, N, product_graph
-from programs import PROGRAMS, check_program
 
 import sdfg_mma
+from cases.configurations import CONFIGURATIONS, Operands
+from cases.graphs import K, M, N, product_graph
+from cases.programs import PROGRAMS, check_program
 from sdfg_mma import Emulator, MmaError, MmaTiling, TensorLayout, get_arch
 from sdfg_mma.planning.cost import Size
 from sdfg_mma.planning.ranking import Ranking

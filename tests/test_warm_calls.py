@@ -4,10 +4,10 @@ import dace
 import numpy as np
 import pytest
 from counting import our_kernels
-from oracle import arguments_for, check_call, plain_function
-from programs import GPU, ORACLES, PROGRAMS, K, M, N
 
 import sdfg_mma
+from cases.oracle import arguments_for, check_call, plain_function
+from cases.programs import GPU, ORACLES, PROGRAMS, K, M, N
 from sdfg_mma import Emulator
 from sdfg_mma.passes.streams import drop_host_waits
 

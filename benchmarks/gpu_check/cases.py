@@ -3,16 +3,14 @@
 import itertools
 from typing import Any
 
-import fused_programs
-import nibbles
 import numpy as np
-import programs
-from configurations import CONFIGURATIONS, Operands, draw_sizes
-from graphs import M, N
-from oracle import arguments_for
-from structured import SYMMS, SYMVS, TRMMS, check_calls, graph_for
 
 import sdfg_mma
+from cases import fused_programs, nibbles, programs
+from cases.configurations import CONFIGURATIONS, Operands, draw_sizes
+from cases.graphs import M, N
+from cases.oracle import arguments_for
+from cases.structured import SYMMS, SYMVS, TRMMS, check_calls, graph_for
 from sdfg_mma.arch.gpus import present_compute_capability, runs_on
 
 KERNELS, PROGRAMS, FUSED = list(CONFIGURATIONS), list(programs.PROGRAMS), list(fused_programs.FUSED)

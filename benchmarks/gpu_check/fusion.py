@@ -5,12 +5,12 @@ from typing import Any
 
 import dace
 import numpy as np
-from fused_programs import FUSED, M, N
 
 import sdfg_mma
 from benchmarks.gpu_check import cublas
 from benchmarks.gpu_check.targets import CHAINS, LAYER, VARIANTS
 from benchmarks.gpu_check.timing import compile_variant, figures
+from cases.fused_programs import FUSED, M, N
 from sdfg_mma.runtime.clock import Calls, interleaved
 
 NAMES = {"fused_layer": "layer", "fused_chain_f32": "chain_float32", "fused_chain_f64": "chain_float64"}

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from configurations import CONFIGURATIONS, Operands
 
 import sdfg_mma
 from benchmarks.gpu_check import ROOT
+from cases.configurations import CONFIGURATIONS, Operands
 
-KEPT = ROOT / "tests" / "hardware_results"
+KEPT = ROOT / "cases" / "hardware_results"
 _RECORDED = (
     *("direct", "direct_one_warp", "pipelined_deep", "specialized_k_major", "specialized_wide"),
     *("float64", "float32", "tf32", "fp8", "vector_along_k"),

@@ -29,9 +29,21 @@ class _Headers:
 class MmaHost(_Headers):
     headers: ClassVar[dict[str, list[str]]] = {"frame": ["sdfg_mma/host.h"]}
     state_fields: ClassVar[list[str]] = ["void *mma_kept = nullptr;"]
-    finalize_code = "delete static_cast<sdfg_mma_kept *>(__state->mma_kept);"
+    finalize_code = "sdfg_mma::stop_keeping(static_cast<sdfg_mma::Kept *>(__state->mma_kept));"
 
 
 @dace.library.environment
 class MmaDevice(_Headers):
     headers: ClassVar[dict[str, list[str]]] = {"cuda": ["sdfg_mma/device.cuh"]}
+
+
+@dace.library.environment
+class MmaModules(_Headers):
+    """For host code whose kernels are built apart from it."""
+
+    headers: ClassVar[dict[str, list[str]]] = {"frame": ["sdfg_mma/modules.h"]}
+    state_fields: ClassVar[list[str]] = ["void *mma_modules = nullptr;"]
+    # For a program that has no CUDA file, too.
+    cmake_packages: ClassVar[list[str]] = ["CUDAToolkit"]
+    cmake_libraries: ClassVar[list[str]] = ["CUDA::cudart"]
+    dependencies: ClassVar[list[type]] = [MmaHost]

@@ -1,11 +1,26 @@
 """Every private name of DaCe's that we rely on; a test holds each."""
 
+import functools
 from typing import Any
 
 import dace
+import sympy
+from dace import library
 from dace.codegen import common
 
 DYNAMIC_SHARED_MEMORY = "__dace_dynsmem_extern"
+_WITHOUT_MEANING = {
+    # Where it came from.
+    *("_guid", "guid", "_debuginfo", "_default_lineinfo", "_orig_sdfg", "_transformation_hist", "sourcecode"),
+    *("_orig_name", "_num", "_temp_transients", "_labels"),
+    # Links, which a walk from the root follows the other way.
+    *("_sdfg", "_state", "_edge", "_graph", "_parent", "_parent_graph", "_parent_sdfg", "_parent_nsdfg_node"),
+    *("_nodes", "_edges", "_nx", "_cfg_list"),
+    # Caches.
+    *("_node_indices", "_node_list", "_cfg_id_cache", "_cached_start_block", "_cond_sympy", "_uncond"),
+    *("_scope_dict_tochildren_cached", "_scope_dict_toparent_cached", "_scope_leaves_cached", "_scope_tree_cached"),
+    *("_packed_c_strides", "_packed_fortran_strides", "_new_symbols_key", "_new_symbols_value"),
+}
 
 
 def dynamic_shared_bytes(kernel: dace.nodes.MapEntry) -> Any:
@@ -25,3 +40,24 @@ def name_in_kernel(frame: Any, sdfg: dace.SDFG, name: str) -> str:
 def on_current_gpu(cuda_source: str) -> str:
     """DaCe's initialization selects GPU 0, and has no setting for another."""
     return cuda_source.replace("const int __dace_device = 0;", "int __dace_device = 0; cudaGetDevice(&__dace_device);")
+
+
+def library_defaults() -> dict[str, str]:
+    """The implementations that have been chosen for whole libraries."""
+    chosen = {name: module.default_implementation for name, module in library._DACE_REGISTERED_LIBRARIES.items()}
+    return {name: implementation for name, implementation in chosen.items() if implementation}
+
+
+def content_of(expression: sympy.Basic) -> Any:
+    """All that tells it from others of its class: a symbol's type and assumptions, or a function's arguments."""
+    return expression._hashable_content()
+
+
+def state_of(element: Any) -> dict[str, Any]:
+    """The attributes that give an element of a graph its meaning."""
+    kind = type(element)
+    return {
+        name: value
+        for name, value in vars(element).items()
+        if name not in _WITHOUT_MEANING and not isinstance(getattr(kind, name, None), functools.cached_property)
+    }

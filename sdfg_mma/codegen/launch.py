@@ -3,6 +3,7 @@
 DaCe's CUDA generator has no clusters, no `__grid_constant__` and no 1024-byte shared alignment.
 """
 
+import collections
 import dataclasses
 import math
 import re
@@ -20,7 +21,8 @@ from dace.sdfg.scope import is_devicelevel_gpu, is_in_scope
 from sdfg_mma import toolchain
 from sdfg_mma.arch.swizzle import TILE_ALIGNMENT
 from sdfg_mma.codegen import internals, memory  # noqa: F401  (registers its target, after CUDA's)
-from sdfg_mma.codegen.environments import HERE, MmaDevice, MmaHost
+from sdfg_mma.codegen.environments import HERE, MmaDevice, MmaHost, MmaModules
+from sdfg_mma.codegen.kernel_code import DetachedBody, KernelCode, KernelFile, without_origins
 from sdfg_mma.errors import MmaError
 
 TENSOR_MAP = dace.opaque("CUtensorMap")
@@ -47,21 +49,27 @@ _IN_EXCERPT |= {
     "volatile",
 }  # C++ that only looks like a call
 
-KERNEL_MARK = "// Kernel "
 _KERNELS_PER_FILE = 8  # headers cost more than a kernel does, but files build in parallel
 _PRELUDE = """\
 #include <{runtime}>
-#include <sdfg_mma/kernel.cuh>
+#include <sdfg_mma/module.cuh>
 
 extern __shared__ __align__({alignment}) uint8_t {shared_memory}[];
 """
 _KERNEL = """
-{mark}{name}
 {functions}
 extern "C" __global__ void __launch_bounds__({threads}, 1) {name}({parameters}) {{
 {body}
-{launcher} {{
+"""
+_LAUNCHER = """
+{declaration} {{
 return sdfg_mma::launch<{name}>({grid}, {threads}, {cluster}, {early}, {shared_bytes}, __stream, {arguments});
+}}
+"""
+_MODULE_LAUNCHER = """
+static cudaError_t {name}({parameters}) {{
+const void *__arguments[] = {{{addresses}}};
+return sdfg_mma::launch_blocks(__modules, {slot}, {grid}, {threads}, {cluster}, __arguments, __stream);
 }}
 """
 
@@ -75,7 +83,7 @@ class KernelTarget(TargetCodeGenerator):
 
     def __init__(self, frame: Any, sdfg: dace.SDFG) -> None:
         self.frame, self.dispatcher, self.root = frame, frame.dispatcher, sdfg
-        self.kernels: dict[tuple[str, str], list[str]] = {}  # by target and prelude
+        self.kernels: list[tuple[KernelCode, str]] = []  # with its launcher
         self.dispatcher.register_map_dispatcher(Launch, self)
         _check_thread_blocks(sdfg)
 
@@ -88,15 +96,19 @@ class KernelTarget(TargetCodeGenerator):
         """Shows CMake the wheels' nvcc, unless the user has named a toolkit."""
         if dace.Config.get("compiler", "cuda", "path"):
             return []
-        root = toolchain.toolkit_root()
+        root = toolchain.toolkit_for_cmake()
         return [f'-DCUDA_TOOLKIT_ROOT_DIR="{root}"', f'-DCMAKE_CUDA_COMPILER="{root / "bin" / "nvcc"}"']
 
     def get_generated_codeobjects(self) -> list[CodeObject]:
+        alike = collections.defaultdict(list)
+        for kernel, launcher in self.kernels:
+            alike[kernel.target, kernel.prelude].append((kernel, launcher))
         files: list[CodeObject] = []
-        for (target, prelude), kernels in self.kernels.items():
+        for kernels in alike.values():
             for first in range(0, len(kernels), _KERNELS_PER_FILE):
-                name, code = f"kernels{len(files)}", "".join([prelude, *kernels[first : first + _KERNELS_PER_FILE]])
-                files.append(CodeObject(name, code, "cu", KernelTarget, name, target_type=f"sm_{target}"))
+                files.append(
+                    KernelFile(f"kernels{len(files)}", kernels[first : first + _KERNELS_PER_FILE], KernelTarget)
+                )
         # In a file name, because DaCe keys its cache of compiler commands on those.
         if files and not _has_other_device_code(self.root):
             files[0].name += "_alone"
@@ -110,72 +122,122 @@ class KernelTarget(TargetCodeGenerator):
         state, launch = cfg.state(state_id), scope.source_nodes()[0]
         cuda = self.dispatcher.get_scope_dispatcher(dtypes.ScheduleType.GPU_Device)
         self.dispatcher.used_targets.add(cuda)
-        entry = _kernel_entry(state, launch)
-        kernel, config = state.scope_subgraph(entry), launch.map.schedule
+        entry = kernel_entry(state, launch)
+        body = next((node for node in scope.nodes() if isinstance(node, DetachedBody)), None)
+        definition, call = (
+            self._module_launch(cuda, state, entry, body) if body else self._kernel_launch(cuda, cfg, state, entry)
+        )
+        functions.write(definition, cfg, state_id, launch)
+        callsite.write(f"if (!__state->gpu_context->lasterror) DACE_GPU_CHECK({call});", cfg, state_id, launch)
+        cpp.synchronize_streams(sdfg, cfg, state, state_id, entry, state.exit_node(launch), callsite, cuda)
+
+    def _module_launch(
+        self, cuda: Any, state: dace.SDFGState, entry: nodes.MapEntry, body: DetachedBody
+    ) -> tuple[str, str]:
+        """A launcher for a kernel that is built elsewhere, and its call."""
+        from dace.codegen.targets import cpp
+
+        self.dispatcher.used_environments.add(MmaModules.full_class_path())
+        grid, block, *_ = cuda.get_kernel_dimensions(state.scope_subgraph(entry))
+        name, arguments = f"launch_{entry.map.label}_{body.slot}", body.arguments
+        parameters = [_on_host(argument, desc, written=False) for argument, desc in arguments.items()]
+        definition = _MODULE_LAUNCHER.format(
+            name=name,
+            parameters=", ".join(["void *__modules", "cudaStream_t __stream", *parameters]),
+            addresses=", ".join(f"&{argument}" for argument in arguments),
+            slot=body.slot,
+            grid=cpp.sym2cpp(grid[0]),
+            threads=math.prod(block),
+            cluster=state.entry_node(entry).map.schedule.cluster,
+        )
+        actual = [
+            cuda.ptr(argument, state.sdfg.arrays.get(argument, desc), state.sdfg)
+            for argument, desc in arguments.items()
+        ]
+        return definition, f"{name}({', '.join(['__state->mma_modules', internals.stream_of(entry), *actual])})"
+
+    def _kernel_launch(self, cuda: Any, cfg: Any, state: dace.SDFGState, entry: nodes.MapEntry) -> tuple[str, str]:
+        """Generates a kernel and its launcher. Returns the launcher's declaration, and its call."""
+        from dace.codegen.targets import cpp
+
+        sdfg, kernel, config = state.sdfg, state.scope_subgraph(entry), state.entry_node(entry).map.schedule
         _check_tile_alignment(kernel)
-        name = f"{self.root.name}_{entry.map.label}_{sum(map(len, self.kernels.values()))}"
+        name = f"{self.root.name}_{entry.map.label}_{len(self.kernels)}"
         grid, block, has_thread_map, has_dynamic_map, _ = cuda.get_kernel_dimensions(kernel)
 
         arguments = kernel.arglist(state.symbols_defined_at(entry), sdfg.shared_transients())
-        actual = [cuda.ptr(argument, desc, sdfg) for argument, desc in arguments.items()]
-        formal = [internals.name_in_kernel(self.frame, sdfg, argument) for argument in arguments]
         written = {edge.data.data for edge in state.out_edges(state.exit_node(entry))}
+        formal = {
+            internals.name_in_kernel(self.frame, sdfg, argument): (desc, argument in written)
+            for argument, desc in arguments.items()
+        }
         self.dispatcher.defined_vars.enter_scope(entry)
-        on_device, on_host = zip(
-            *(
-                self._declare(parameter, desc, argument in written)
-                for parameter, (argument, desc) in zip(formal, arguments.items(), strict=True)
-            ),
-            strict=True,
-        )
+        on_device = [self._declare(parameter, *details) for parameter, details in formal.items()]
         device_functions, body = CodeIOStream(), CodeIOStream()
         with dace.config.set_temporary("compiler", "unique_functions", value="none"):  # each kernel stands alone
             dimensions = grid, block, has_thread_map, has_dynamic_map
             cuda.generate_kernel_scope(
-                sdfg, cfg, kernel, state_id, entry.map, name, *dimensions, on_device, device_functions, body
+                sdfg, cfg, kernel, state.block_id, entry.map, name, *dimensions, on_device, device_functions, body
             )
         self.dispatcher.defined_vars.exit_scope(entry)
 
-        # C linkage, since DaCe's half types have other names on the host.
-        launcher = f'extern "C" cudaError_t launch_{name}({", ".join(["cudaStream_t __stream", *on_host])})'
         device_code = device_functions.getvalue() + body.getvalue()
         runtime = _runtime_header(kernel, " ".join([*on_device, device_code, cpp.sym2cpp(grid[0])]))
         prelude = _PRELUDE.format(
             runtime=runtime, alignment=TILE_ALIGNMENT, shared_memory=internals.DYNAMIC_SHARED_MEMORY
         )
         self.frame.generate_constants(self.root, constants := CodeIOStream())
-        code = _KERNEL.format(
-            mark=KERNEL_MARK,
+        definition = _KERNEL.format(
             functions=device_functions.getvalue(),
             threads=math.prod(block),
             name=name,
             parameters=", ".join(on_device),
             body=body.getvalue(),
-            launcher=launcher,
+        )
+        code = KernelCode(
+            name=name,
+            target=config.target,
+            prelude=without_origins(prelude + constants.getvalue()),
+            definition=without_origins(definition),
+            parameters=tuple(arguments),
+            shared_bytes=internals.dynamic_shared_bytes(entry),
+            starts_early=DEPENDENCY_WAIT in device_code,
+        )
+        # C linkage, since DaCe's half types have other names on the host.
+        on_host = [_on_host(parameter, *details) for parameter, details in formal.items()]
+        declaration = f'extern "C" cudaError_t launch_{name}({", ".join(["cudaStream_t __stream", *on_host])})'
+        launcher = _LAUNCHER.format(
+            declaration=declaration,
+            name=name,
             grid=cpp.sym2cpp(grid[0]),
+            threads=math.prod(block),
             cluster=config.cluster,
-            early=str(DEPENDENCY_WAIT in device_code).lower(),
-            shared_bytes=cpp.sym2cpp(internals.dynamic_shared_bytes(entry)),
+            early=str(code.starts_early).lower(),
+            shared_bytes=cpp.sym2cpp(code.shared_bytes),
             arguments=", ".join(formal),
         )
-        self.kernels.setdefault((config.target, prelude + constants.getvalue()), []).append(code)
-        functions.write(f"{launcher};", cfg, state_id, launch)
-        call = f"launch_{name}({', '.join([internals.stream_of(entry), *actual])})"
-        callsite.write(f"if (!__state->gpu_context->lasterror) DACE_GPU_CHECK({call});", cfg, state_id, launch)
-        cpp.synchronize_streams(sdfg, cfg, state, state_id, entry, state.exit_node(launch), callsite, cuda)
+        self.kernels.append((code, launcher))
+        actual = [cuda.ptr(argument, desc, sdfg) for argument, desc in arguments.items()]
+        return f"{declaration};", f"launch_{name}({', '.join([internals.stream_of(entry), *actual])})"
 
-    def _declare(self, name: str, desc: data.Data, written: bool) -> tuple[str, str]:
-        """A parameter as the kernel and as its launcher spell it."""
+    def _declare(self, name: str, desc: data.Data, written: bool) -> str:
+        """A parameter of a kernel."""
         if desc.dtype == TENSOR_MAP:
-            return f"const __grid_constant__ CUtensorMap {name}", f"const CUtensorMap &{name}"
-        const = "" if written else "const "
+            return f"const __grid_constant__ CUtensorMap {name}"
         if isinstance(desc, data.Array):
-            pointer = f"{const}{desc.dtype.ctype} *"
+            pointer = f"{'' if written else 'const '}{desc.dtype.ctype} *"
             self.dispatcher.defined_vars.add(name, DefinedType.Pointer, pointer, allow_shadowing=True)
-        return (const + desc.as_arg(name=name),) * 2
+        return _on_host(name, desc, written)
 
 
-def _kernel_entry(state: dace.SDFGState, launch: nodes.MapEntry) -> nodes.MapEntry:
+def _on_host(name: str, desc: data.Data, written: bool) -> str:
+    """A parameter of a launcher."""
+    if desc.dtype == TENSOR_MAP:
+        return f"const CUtensorMap &{name}"
+    return ("" if written else "const ") + str(desc.as_arg(name=name))
+
+
+def kernel_entry(state: dace.SDFGState, launch: nodes.MapEntry) -> nodes.MapEntry:
     entry, *others = {edge.dst for edge in state.out_edges(launch)}
     is_kernel = isinstance(entry, nodes.MapEntry) and entry.map.schedule == dtypes.ScheduleType.GPU_Device
     if others or not is_kernel or len(entry.map.params) != 1:
@@ -192,7 +254,7 @@ def _runtime_header(kernel: Any, code: str) -> str:
     statements = re.sub(r'"[^"\n]*"|//.*', "", code)
     calls = set(re.findall(r"(?<![\w:])((?!sdfg_mma::|__)[A-Za-z_][\w:]*) *\(", statements))
     calls -= set(re.findall(r"DACE_DFI void (\w+)", statements))
-    has_other_types = re.search(r"dace::(?!b?float\d|uint\b)", statements)
+    has_other_types = re.search(r"dace::(?!b?float\d|complex\d|uint\b)", statements)
     return (
         "sdfg_mma/dace_excerpt.cuh" if only_blocks and calls <= _IN_EXCERPT and not has_other_types else "dace/dace.h"
     )
@@ -224,7 +286,7 @@ def _check_tile_alignment(kernel: Any) -> None:
 
 
 def _has_other_device_code(sdfg: dace.SDFG) -> bool:
-    ours = {MmaDevice.full_class_path(), MmaHost.full_class_path()}
+    ours = {environment.full_class_path() for environment in (MmaDevice, MmaHost, MmaModules)}
     for node, state in sdfg.all_nodes_recursive():
         if isinstance(node, nodes.CodeNode) and node.environments - ours:
             return True

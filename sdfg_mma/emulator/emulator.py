@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
+from sdfg_mma.cache import private_copy
 from sdfg_mma.errors import MmaError
 
 from . import native
@@ -47,7 +47,7 @@ class Emulator:
         """Returns a copy of a CUDA shared library whose CUDA calls, in this process, go to the emulator.
 
         :param ptx: the output of `cuobjdump -all -ptx library`.
-        :param cache: a directory for the copy and for the emulator's own C code.
+        :param cache: a directory in which the emulator's own C code is kept once it is built.
         """
         if compute_capability not in GPUS:
             raise MmaError(f"The emulator has no compute capability {compute_capability!r}. Use one of {list(GPUS)}.")
@@ -101,11 +101,5 @@ def _relinked(path: Path, ptx: str, gpu: Gpu, sm_count: int, cache: Path) -> Pat
     tag = int(digest, 16)
     if tag not in STAND_INS.context.programs:
         STAND_INS.context.programs[tag] = Program(ptx, gpu)
-    copy = cache / f"library-{digest}" / path.name
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(copy.with_name("lock")):
-        if not copy.exists():
-            library.relink(gpu.compute_capability, tag)
-            copy.with_name("partial").write_bytes(library.image)
-            copy.with_name("partial").replace(copy)
-    return copy
+    library.relink(gpu.compute_capability, tag)
+    return private_copy(path.name, bytes(library.image))

@@ -13,6 +13,7 @@ from sdfg_mma.errors import MmaError, UnsupportedProduct
 from sdfg_mma.fusion.batches import Batching
 from sdfg_mma.fusion.fuse import Notes, fuse
 from sdfg_mma.nodes import ProductCheck
+from sdfg_mma.passes.constants import substitute_constants
 from sdfg_mma.passes.einsums import Decision, decide
 from sdfg_mma.passes.offload import communicates_on_host, needs_offload, offload, product_nodes
 from sdfg_mma.passes.options import Options
@@ -74,6 +75,7 @@ def fuse_products(sdfg: dace.SDFG, options: Options) -> Notes:
         return Batching.preferring_one_kernel(chain, options.arch, options.precision)
 
     make_labels_identifiers(sdfg)
+    substitute_constants(sdfg)
     repair_views(sdfg)
     return fuse(sdfg, batching) if options.fuse else {}
 

@@ -11,6 +11,7 @@ import dace
 
 from sdfg_mma import toolchain
 from sdfg_mma.arch.gpus import present_compute_capability
+from sdfg_mma.cache import cache_dir, size_limit
 from sdfg_mma.errors import MmaError
 from sdfg_mma.runtime.gpu_device import Gpu
 from sdfg_mma.runtime.tuning_file import stored_entries, tuning_path
@@ -58,9 +59,9 @@ def _tool(name: str) -> str:
 
 
 def _cache() -> str:
-    if not os.access(folder := toolchain.cache_dir(), os.W_OK):
-        raise MmaError(f"{folder} is not writable: point SDFG_MMA_CACHE elsewhere.")
-    return str(folder)
+    size_limit()
+    is_writable = os.access(folder := cache_dir(), os.W_OK)
+    return str(folder) if is_writable else f"{folder}, which is read-only: what it lacks is built in every process"
 
 
 def _cupy() -> str:

@@ -1,19 +1,20 @@
 """The emulator as the place where a built program runs."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sdfg_mma import toolchain
 from sdfg_mma.arch.gpus import GpuArch, get_arch
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
+from sdfg_mma.building.build import Build
+from sdfg_mma.cache import cache_dir, private_copy
+from sdfg_mma.codegen.kernel_code import KernelCode
 from sdfg_mma.emulator import Counters, Emulator
 from sdfg_mma.errors import MmaError
 from sdfg_mma.runtime.arrays import ArrayRef
-from sdfg_mma.runtime.build import Build
 from sdfg_mma.runtime.library import Library
 from sdfg_mma.runtime.signature import Arguments
 
@@ -33,8 +34,15 @@ class EmulatedDevice:
     def arch_for(self, wanted: GpuArch | None) -> GpuArch:
         return get_arch(wanted)
 
-    def library_file(self, build: Build, arch: GpuArch) -> Path:
-        return self._emulator.load(build.library, build.ptx, arch.compute_capability, toolchain.cache_dir())
+    def library_file(self, build: Build) -> Path:
+        library = private_copy("program.so", build.library)
+        return self._emulator.load(library, build.embedded_ptx, build.arch.compute_capability, cache_dir())
+
+    def image(self, build: Build, code: KernelCode) -> bytes:
+        return build.ptx(code).encode()
+
+    def context(self, arch: GpuArch) -> Hashable:
+        return self.name, arch.compute_capability
 
     def prepare(self, library: Library, arguments: Arguments) -> Callable[[], Any]:
         for name, ref in arguments.arrays.items():

@@ -1,19 +1,23 @@
 """A real GPU as the place where a built program runs."""
 
+import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from sdfg_mma import toolchain
 from sdfg_mma.arch.gpus import GpuArch, get_arch, present_compute_capability, runs_on
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
-from sdfg_mma.errors import MmaError
+from sdfg_mma.building.build import Build
+from sdfg_mma.cache import private_copy
+from sdfg_mma.codegen.kernel_code import KernelCode
+from sdfg_mma.errors import MissingTool, MmaError
 from sdfg_mma.runtime.arrays import ArrayRef
-from sdfg_mma.runtime.build import Build
 from sdfg_mma.runtime.library import Library
 from sdfg_mma.runtime.signature import Arguments
 
@@ -51,8 +55,21 @@ class Gpu:
             raise MmaError(f'Code for {arch} cannot run on this sm_{present} GPU: pass its arch, or device="emulator".')
         return arch
 
-    def library_file(self, build: Build, arch: GpuArch) -> Path:
-        return build.library
+    def library_file(self, build: Build) -> Path:
+        for runtime in toolchain.runtimes_in_wheels():  # the machine that built the library may have it elsewhere
+            ctypes.CDLL(str(runtime))
+        return private_copy("program.so", build.library)
+
+    def image(self, build: Build, code: KernelCode) -> bytes:
+        """Machine code; on a machine without a toolkit, PTX for the driver if that is all that the cache holds."""
+        ptx = build.ptx(code)
+        try:
+            return build.assemble(ptx, code.name).cubin
+        except MissingTool:
+            return ptx.encode()
+
+    def context(self, arch: GpuArch) -> Hashable:
+        return self.name, self.number
 
     def prepare(self, library: Library, arguments: Arguments) -> Callable[[], Any]:
         for name, ref in arguments.arrays.items():

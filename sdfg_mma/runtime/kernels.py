@@ -2,22 +2,23 @@
 
 import functools
 import re
-import tempfile
-from pathlib import Path
+from collections.abc import Callable
 
-from sdfg_mma import toolchain
-from sdfg_mma.runtime.build import Build
+from sdfg_mma.building.build import Build
+from sdfg_mma.building.device_compiler import MachineCode, disassemble
 from sdfg_mma.tables import as_html_fields
 
 _MODULE = re.compile(r"^\.version.*?(?=^Fatbin|\Z)", re.MULTILINE | re.DOTALL)
 _ENTRY = re.compile(r"^(?:\.\w+\s+)*\.entry\s+(\w+)", re.MULTILINE)
+_MMA = "mma.sync"
 
 
 class Kernel:
-    """One kernel that holds our blocks. `ptx` is its module less the other kernels."""
+    """One kernel that holds our blocks. `source` is the CUDA that defines it."""
 
-    def __init__(self, build: Build, name: str, ptx: str) -> None:
-        self._build, self.name, self.ptx = build, name, ptx
+    def __init__(self, build: Build, name: str, source: str, dynamic_bytes: int, ptx: Callable[[], str]) -> None:
+        self.name, self.source = name, source
+        self._build, self._dynamic_bytes, self._ptx = build, dynamic_bytes, ptx
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"
@@ -34,25 +35,18 @@ class Kernel:
         return as_html_fields(f"Kernel {self.name}", fields, listings)
 
     @property
-    def source(self) -> str:
-        """The CUDA that defines it."""
-        return self._build.sources.get(self.name) or self._build.sources["CUDA"]
+    def ptx(self) -> str:
+        """Its module, less any other kernels."""
+        return self._ptx()
 
     @functools.cached_property
     def sass(self) -> str:
-        listing = toolchain.run_tool("cuobjdump", "-sass", self._build.library)
-        return "".join(
-            part for part in re.split(r"(?=\s+Function : |\nFatbin)", listing) if f" : {self.name}\n" in part
-        )
+        return disassemble(self._machine_code.cubin, self._build.cache)
 
-    @functools.cached_property
+    @property
     def compiler_messages(self) -> str:
         """What ptxas says about it, such as the C75xx warnings of a serialized wgmma."""
-        (target,) = re.findall(r"^\.target\s+(\w+)", self.ptx, re.MULTILINE)
-        with tempfile.TemporaryDirectory() as folder:
-            (module := Path(folder) / "kernel.ptx").write_text(self.ptx)
-            flags = ["-cubin", f"-arch={target}", "-fmad=false", "-Xptxas", f"-v,--entry={self.name}"]
-            return toolchain.run_tool("nvcc", *flags, "-o", module.with_suffix(".cubin"), module)
+        return self._machine_code.messages
 
     @property
     def registers(self) -> int:
@@ -69,29 +63,44 @@ class Kernel:
     @property
     def shared_bytes(self) -> int:
         """Static and, for a kernel that we launch, dynamic."""
-        static = re.findall(r"(\d+) bytes smem", self.compiler_messages)
-        dynamic = re.findall(rf"launch<{self.name}>\(.*, (\d+), __stream", self.source)
-        return sum(map(int, static + dynamic))
+        return sum(map(int, re.findall(r"(\d+) bytes smem", self.compiler_messages))) + self._dynamic_bytes
+
+    @functools.cached_property
+    def _machine_code(self) -> MachineCode:
+        return self._build.assemble(self.ptx, self.name)
 
     def _figure(self, pattern: str) -> int:
         return int(re.findall(pattern, self.compiler_messages)[0])
 
 
 def kernels_of(build: Build) -> list[Kernel]:
-    """Those that we launch, and users' own that hold an expanded product."""
-    kernels = []
-    for module in _MODULE.findall(build.ptx):
+    """Those that we launch, each once, and users' own that hold an expanded product."""
+    codes = {build.code(number): slot.is_ours for number, slot in enumerate(build.recipe.slots)}
+    modules = [
+        Kernel(build, code.name, code.source, code.shared_bytes, functools.partial(build.ptx, code))
+        for code, is_ours in codes.items()
+        if is_ours or (_MMA in code.source and _MMA in build.ptx(code))
+    ]
+    return modules + _linked_kernels(build)
+
+
+def _linked_kernels(build: Build) -> list[Kernel]:
+    """The same for those that lie in the library."""
+    host, kernels = build.recipe.host, []
+    ours = {code.name: code for code in host.linked_kernels}
+    for module in _MODULE.findall(build.embedded_ptx):
         entries = {
             entry[1]: module[entry.start() : _end_of_body(module, entry.end())] for entry in _ENTRY.finditer(module)
         }
         for name, text in entries.items():
-            if name in build.sources or "mma.sync" in text:
-                others = (other for other in entries.values() if other is not text)
-                kernels.append(
-                    Kernel(build, name, functools.reduce(lambda ptx, other: ptx.replace(other, ""), others, module))
-                )
-    order = list(build.sources)
-    return sorted(kernels, key=lambda kernel: order.index(kernel.name) if kernel.name in order else len(order))
+            others = (other for other in entries.values() if other is not text)
+            ptx = functools.partial(str, functools.reduce(lambda ptx, other: ptx.replace(other, ""), others, module))
+            if name in ours:
+                kernels.append(Kernel(build, name, ours[name].source, ours[name].shared_bytes, ptx))
+            elif _MMA in text:
+                source = "".join(file.code for file in host.files if file.generator == "cuda")
+                kernels.append(Kernel(build, name, source, 0, ptx))
+    return kernels
 
 
 def _end_of_body(module: str, start: int) -> int:

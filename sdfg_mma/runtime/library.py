@@ -11,8 +11,10 @@ from typing import Any
 import dace
 import numpy as np
 
+from sdfg_mma.building.build import Build
+from sdfg_mma.building.lowering import PROGRAM
 from sdfg_mma.errors import MmaError
-from sdfg_mma.runtime.build import Build
+from sdfg_mma.runtime.modules import Modules
 
 CArguments = tuple[tuple[Any, ...], tuple[Any, ...]]  # of initialization, and of the call
 Selection = Callable[[], AbstractContextManager[Any]]
@@ -25,18 +27,26 @@ class Library:
         self,
         file: Path,
         build: Build,
+        modules: Modules,
         scalar_types: dict[str, dace.typeclass],
         sized_at_start: bool,
         on_its_gpu: Selection,
     ) -> None:
         """`sized_at_start`: whether the program allocates at initialization, so that new sizes need a new one."""
-        self._build, self._scalar_types, self._sized_at_start = build, scalar_types, sized_at_start
-        self._on_its_gpu = on_its_gpu
-        dll = ctypes.CDLL(str(file))
-        self._init, self._exit = dll[f"__dace_init_{build.name}"], dll[f"__dace_exit_{build.name}"]
-        self._program = dll[f"__program_{build.name}"]
-        self._set_stream = getattr(dll, "__dace_gpu_set_all_streams", None)
-        self._last_error = getattr(dll, "__dace_gpu_last_error", None)
+        self._name, self._host, self._modules = build.name, build.recipe.host, modules
+        self._scalar_types, self._sized_at_start, self._on_its_gpu = scalar_types, sized_at_start, on_its_gpu
+        try:
+            dll = ctypes.CDLL(str(file))
+        except OSError as error:
+            raise MmaError(
+                f"{build.name} cannot be loaded ({error}): install what it lacks, clear a cache that a machine of "
+                "another kind has filled, or point TMPDIR at a folder where programs may run."
+            ) from error
+        self._init, self._exit = dll[f"__dace_init_{PROGRAM}"], dll[f"__dace_exit_{PROGRAM}"]
+        self._program = dll[f"__program_{PROGRAM}"]
+        self._set_stream = dll["__dace_gpu_set_all_streams"] if self._host.uses_gpu else None
+        self._last_error = dll["__dace_gpu_last_error"] if self._host.uses_gpu else None
+        self._bind = dll["sdfg_mma_bind"]
         self._init.restype, self._program.restype = ctypes.c_void_p, None
         self._lock = threading.Lock()
         self._handle: ctypes.c_void_p | None = None
@@ -47,9 +57,9 @@ class Library:
     def convert(self, pointers: dict[str, int], scalars: dict[str, Any]) -> CArguments:
         values = {
             name: ctypes.c_void_p(pointers[name]) if name in pointers else self._by_value(name, scalars[name])
-            for name in self._build.call_parameters
+            for name in self._host.call_parameters
         }
-        return tuple(values[name] for name in self._build.init_parameters), tuple(values.values())
+        return tuple(values[name] for name in self._host.init_parameters), tuple(values.values())
 
     def call(self, arguments: CArguments, stream: int) -> None:
         """All of the program's streams become this one."""
@@ -61,15 +71,19 @@ class Library:
                 self._stream = stream
             self._program(self._handle, *arguments[1])
             if self._last_error and (code := self._last_error(self._handle)):
-                raise MmaError(f"{self._build.name} stopped with CUDA error {code}: the cause is printed above.")
+                failure, self._modules.failure = self._modules.failure, None
+                if failure:
+                    raise failure
+                raise MmaError(f"{self._name} stopped with CUDA error {code}: the cause is printed above.")
 
     def _start(self, arguments: tuple[Any, ...]) -> None:
         if self._finalize:
             self._finalize()
         self._handle, self._stream = None, None
         if not (handle := self._init(*arguments)):
-            raise MmaError(f"{self._build.name} could not initialize the GPU: the cause is printed above.")
+            raise MmaError(f"{self._name} could not initialize the GPU: the cause is printed above.")
         self._handle, self._started_with = ctypes.c_void_p(handle), list(map(bytes, arguments))
+        self._bind(self._handle, ctypes.byref(self._modules.table))
         self._finalize = weakref.finalize(self, _shut_down, self._on_its_gpu, self._exit, self._handle)
         self._finalize.atexit = False  # by then the driver may be gone
 

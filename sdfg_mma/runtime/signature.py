@@ -45,6 +45,7 @@ class _Shapes:
 class Signature:
     def __init__(self, sdfg: dace.SDFG, parameters: list[str], defaults: dict[str, Any]) -> None:
         self._sdfg, self._defaults, self._sizes = sdfg, defaults, ProductSizes(sdfg)
+        self._fixed = {name: int(one) for name, one in sdfg.constants.items() if isinstance(one, numbers.Integral)}
         descs = {name: desc for name, desc in sdfg.arrays.items() if not desc.transient}
         self._arrays = {name: desc for name, desc in descs.items() if isinstance(desc, data.Array)}
         self.scalar_types = {name: desc.dtype for name, desc in descs.items() if isinstance(desc, data.Scalar)}
@@ -98,6 +99,9 @@ class Signature:
         if twice := given.keys() & keywords.keys():
             raise MmaError(f"Argument {min(twice)} is given by position and by name: drop one.")
         given = self._defaults | given | keywords
+        for name in given.keys() & self._fixed.keys():
+            if not np.array_equal(value := given.pop(name), self._fixed[name]):
+                raise MmaError(f"{name} is {value!r}, but it was fixed at {self._fixed[name]}: compile for that value.")
         known = self._arrays.keys() | self.scalar_types.keys()
         if unknown := given.keys() - known - set(names) - self._defaults.keys():
             raise MmaError(f"{self._sdfg.name} has no argument {min(unknown)}: it takes {', '.join(sorted(known))}.")
@@ -140,7 +144,7 @@ class Signature:
             extents += zip(desc.shape, ref.shape, strict=True)
             for pair, extent in zip(zip(desc.strides, ref.strides, strict=True), ref.shape, strict=True):
                 (strides if extent > 1 and ref.size else idle_strides).append(pair)
-        values = infer_symbols(extents + strides + idle_strides, self._sdfg.constants | integers)
+        values = infer_symbols(extents + strides + idle_strides, self._sdfg.constants | self._fixed | integers)
         for name, ref in arrays.items():
             if name in shaped:
                 self._check_layout(name, ref, values)
@@ -172,7 +176,9 @@ class Signature:
         desc = self._arrays[name]
         shape, strides = self._evaluate(name, desc.shape, values), self._evaluate(name, desc.strides, values)
         if ref.shape != shape:
-            raise MmaError(f"Argument {name} has shape {ref.shape}, but {desc.shape} is {shape} here: make them agree.")
+            fixed = ", ".join(f"{symbol} = {value}" for symbol, value in self._fixed.items())
+            remedy = f"it was compiled for {fixed}; compile for these sizes" if fixed else "make them agree"
+            raise MmaError(f"Argument {name} has shape {ref.shape}, but {desc.shape} is {shape} here: {remedy}.")
         if ref.size and any(n > 1 and a != b for n, a, b in zip(shape, ref.strides, strides, strict=True)):
             raise MmaError(
                 f"Argument {name} has strides {ref.strides}, but the program declares {desc.strides}, here {strides}: "

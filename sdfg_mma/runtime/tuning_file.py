@@ -1,5 +1,6 @@
 """The file in which `tune` keeps its winners."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -9,9 +10,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from sdfg_mma import toolchain
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.tiling import MmaTiling
+from sdfg_mma.cache import cache_dir
 from sdfg_mma.errors import MmaError
 from sdfg_mma.files import draft_of
 from sdfg_mma.planning.winners import Winners
@@ -25,7 +26,7 @@ class _Damaged(MmaError):
 
 
 def tuning_path() -> Path:
-    return Path(os.environ.get("SDFG_MMA_TUNING") or toolchain.cache_dir() / "tuning.json").absolute()
+    return Path(os.environ.get("SDFG_MMA_TUNING") or cache_dir() / "tuning.json").absolute()
 
 
 def load_winners(card: str, arch: GpuArch) -> Winners:
@@ -45,6 +46,12 @@ def load_winners(card: str, arch: GpuArch) -> Winners:
         if tiling.fits(arch):  # one card may run code for several
             winners[entry["types"], entry["layout"], tuple(entry["size_class"])] = tiling
     return winners
+
+
+def tuned_cards() -> list[str]:
+    with contextlib.suppress(MmaError):  # `load_winners` warns
+        return sorted({entry["card"] for entry in stored_entries(tuning_path())})
+    return []
 
 
 def check_writable() -> None:

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from sdfg_mma.cache import cache_dir
 from sdfg_mma.emulator import Counters, Emulator
-from sdfg_mma.toolchain import cache_dir, run_tool, toolkit_root
+from sdfg_mma.toolchain import run_tool, toolkit_for_cmake
 
 HERE = Path(__file__).parent
 _TENSOR_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType's unsigned types, by size
@@ -49,7 +50,7 @@ def compile_ptx(source: str, arch: str = "90a", *flags: str) -> str:
 
 
 def compile_library(source: str, arch: str = "90a", *flags: str) -> Path:
-    linking = ("-shared", "-Xcompiler=-fPIC", "-cudart=shared", f"-L{toolkit_root() / 'lib'}")
+    linking = ("-shared", "-Xcompiler=-fPIC", "-cudart=shared", f"-L{toolkit_for_cmake() / 'lib'}")
     # Only PTX is embedded, which spares the time of ptxas.
     return _nvcc("library.so", source, *linking, f"-gencode=arch=compute_{arch},code=compute_{arch}", *flags)
 
@@ -63,7 +64,7 @@ def ptx_of(library: Path) -> str:
 
 def load_library(library: Path, compute_capability: int = 90, ptx: str | None = None) -> ctypes.CDLL:
     ptx = ptx_of(library) if ptx is None else ptx
-    return ctypes.CDLL(str(Emulator().load(library, ptx, compute_capability, cache_dir() / "emulator")))
+    return ctypes.CDLL(str(Emulator().load(library, ptx, compute_capability, cache_dir())))
 
 
 def enumerators(source: str, name: str) -> list[str]:

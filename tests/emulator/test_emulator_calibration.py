@@ -105,7 +105,7 @@ def test_reference_is_exact(reference):
 @pytest.fixture
 def package_copy(tmp_path) -> Path:
     shutil.copytree(PACKAGE / "emulator", tmp_path / "sdfg_mma/emulator", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("errors.py", "toolchain.py"):
+    for name in ("cache.py", "errors.py", "toolchain.py"):
         shutil.copy(PACKAGE / name, tmp_path / "sdfg_mma")
     (tmp_path / "sdfg_mma/__init__.py").touch()
     return tmp_path

@@ -3,32 +3,21 @@
 import functools
 import re
 from collections.abc import Callable
-from pathlib import Path
 
 import dace
 import numpy as np
 import pytest
-from configurations import CONFIGURATIONS, Operands
 
 import sdfg_mma
+from cases.configurations import CONFIGURATIONS, Operands
 from sdfg_mma import Emulator, MmaError
+from sdfg_mma.runtime.emulated_device import EmulatedDevice
 
 Change = Callable[[str], str]
 DIRECT, ADDING, PIPELINED, SPECIALIZED = "direct", "direct_one_warp", "pipelined", "specialized"
 WRONG = "wrong result"
 EARLY_READ = "race in shared memory|uninitialized read of shared"
 NOTHING = "nanosleep.u32 0;"  # Unlike an empty statement, it can carry a guard.
-
-
-class Saboteur(Emulator):
-    """Runs a library with its PTX changed. It has so few SMs that a persistent block takes several tiles."""
-
-    def __init__(self, change: Change) -> None:
-        super().__init__(sm_count=2)
-        self._change = change
-
-    def load(self, library: Path, ptx: str, compute_capability: int, cache: Path) -> Path:
-        return super().load(library, self._change(ptx), compute_capability, cache)
 
 
 def replace(pattern: str, replacement: str | Callable[[re.Match], str]) -> Change:
@@ -184,13 +173,14 @@ def expanded(name: str) -> dace.SDFG:
     return CONFIGURATIONS[name].expand()
 
 
-def outcome(name: str, change: Change) -> str:
-    """Runs a product that is ragged each way and wraps the ring."""
+def outcome(name: str, change: Change, monkeypatch) -> str:
+    """Runs a product that is ragged each way and wraps the ring, with the PTX of its kernel changed."""
+    monkeypatch.setattr(EmulatedDevice, "image", lambda _, build, code: change(build.ptx(code)).encode())
     configuration, tiling = CONFIGURATIONS[name], CONFIGURATIONS[name].tiling
     rows, columns = tiling.cluster_shape
     sizes = rows + 9, max(columns - 8, 5), tiling.k_depth * (tiling.stages + 1) + 5
     operands = Operands(configuration, sizes, np.random.default_rng(0))
-    run = sdfg_mma.compile(expanded(name), device=Saboteur(change))
+    run = sdfg_mma.compile(expanded(name), device=Emulator(sm_count=2))  # so a persistent block takes several tiles
     try:
         run(**operands.arguments)
         operands.check()
@@ -203,11 +193,11 @@ def outcome(name: str, change: Change) -> str:
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught(fault):
+def test_a_planted_fault_is_caught(fault, monkeypatch):
     name, change, symptom = FAULTS[fault]
-    assert re.search(symptom, outcome(name, change), re.S)
+    assert re.search(symptom, outcome(name, change, monkeypatch), re.S)
 
 
 @pytest.mark.parametrize("change", HARMLESS)
-def test_a_harmless_change_raises_no_alarm(change):
-    assert outcome(*HARMLESS[change]) == "exact"
+def test_a_harmless_change_raises_no_alarm(change, monkeypatch):
+    assert outcome(*HARMLESS[change], monkeypatch) == "exact"

@@ -5,11 +5,11 @@ import re
 import dace
 import numpy as np
 import pytest
-from configurations import CONFIGURATIONS, Operands
 from emulator_harness import HERE, aligned
 from emulator_references import REFERENCES, counters_of, pinned_modes
 
 import sdfg_mma
+from cases.configurations import CONFIGURATIONS, Operands
 from sdfg_mma.arch.gpus import KNOWN_ARCHS
 from sdfg_mma.emulator import Counters
 
@@ -56,7 +56,6 @@ def test_configurations_use_pinned_modes(name):
 
 
 @pytest.mark.parametrize("arch", KNOWN_ARCHS, ids=str)
-@pytest.mark.sweep(every=4)
 def test_default_kernels_use_pinned_modes(arch):
     run = sdfg_mma.compile(default_product, arch=arch, device=sdfg_mma.Emulator(sm_count=2))
     random, calls = np.random.default_rng(0), []

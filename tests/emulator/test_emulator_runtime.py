@@ -224,7 +224,7 @@ def test_neither_runtime_captures_the_others_calls(order, tmp_path):
     assert run_python(BESIDE_THE_REAL_RUNTIME, order, tmp_path) == "1 no error"
 
 
-def test_the_emulator_imports_only_the_error_type():
+def test_the_emulator_imports_only_the_error_type_and_the_cache():
     sources = Path(sdfg_mma.emulator.__file__).parent.rglob("*.py")
     imported = {name for path in sources for name in re.findall(r"(?:from|import) (sdfg_mma\S*)", path.read_text())}
-    assert imported == {"sdfg_mma.errors"}
+    assert imported == {"sdfg_mma.cache", "sdfg_mma.errors"}

@@ -8,14 +8,15 @@ from ..fault import Fault
 from ..gpu import MAX_THREADS_PER_BLOCK
 from ..shape import NO_CLUSTER, LaunchShape
 from ..tensor_map import TensorMap
-from .runtime import Int32, Runtime, entry, get, put
+from .runtime import ENTRIES, Int32, Runtime, entry, get, put
 
-# cudaLaunchAttributeID and cudaFuncAttribute.
+# cudaLaunchAttributeID and cudaFuncAttribute. The driver's have the same numbers.
 _COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 2, 4, 6
 _LAUNCH_HINTS = (0, 1, 3, 5, 8, 9, 10, 11, 14)
 _MAX_DYNAMIC_SHARED, _NON_PORTABLE_CLUSTERS = 8, 14
 _FUNCTION_HINTS = (9, 15)
 _ATTRIBUTE_BYTES = 72
+_RUNTIME_CONFIGURATION, _DRIVER_CONFIGURATION = "6IQQQI", "6II4xQQI"  # cudaLaunchConfig_t and CUlaunchConfig
 
 
 def _dim3(xy: int, z: int) -> tuple[int, int, int]:
@@ -61,6 +62,14 @@ def _launch_with_attributes(runtime: Runtime, configuration: int, function: int,
     _launch(runtime, function, shape, arguments, stream, flags)
 
 
+@entry("cuLaunchKernelEx")
+def _launch_through_driver(runtime: Runtime, configuration: int, function: int, arguments: int, extra: int) -> None:
+    if extra:
+        raise Fault("the emulator takes a kernel's arguments only one by one")
+    shape, stream, flags = _read_configuration(configuration, _DRIVER_CONFIGURATION)
+    _launch(runtime, function, shape, arguments, stream, flags)
+
+
 def _launch(runtime: Runtime, function: int, shape: LaunchShape, arguments: int, stream: int, flags: set[int]) -> None:
     kernel, device = runtime.entry_of(function), runtime.device
     try:
@@ -73,9 +82,9 @@ def _launch(runtime: Runtime, function: int, shape: LaunchShape, arguments: int,
         raise Fault(f"kernel {kernel.kernel.name}: {fault}") from None
 
 
-def _read_configuration(address: int) -> tuple[LaunchShape, int, set[int]]:
-    """The shape, the stream and the attributes that are switched on, from a cudaLaunchConfig_t."""
-    *extents, shared, stream, attributes, count = get(address, "6IQQQI")
+def _read_configuration(address: int, layout: str = _RUNTIME_CONFIGURATION) -> tuple[LaunchShape, int, set[int]]:
+    """The shape, the stream and the attributes that are switched on."""
+    *extents, shared, stream, attributes, count = get(address, layout)
     cluster, flags = NO_CLUSTER, set()
     for index in range(count):
         attribute, x, y, z = get(attributes + index * _ATTRIBUTE_BYTES, "I4x3I")
@@ -88,7 +97,7 @@ def _read_configuration(address: int) -> tuple[LaunchShape, int, set[int]]:
     return LaunchShape(tuple(extents[:3]), tuple(extents[3:]), shared, cluster), stream, flags
 
 
-@entry("cudaFuncSetAttribute")
+@entry("cudaFuncSetAttribute", "cuFuncSetAttribute")
 def _set_attribute(runtime: Runtime, function: int, attribute: Int32, value: Int32) -> None:
     kernel = runtime.entry_of(function)
     if attribute == _MAX_DYNAMIC_SHARED:
@@ -133,7 +142,7 @@ def _driver_entry_by_version(runtime: Runtime, name: int, into: int, version: In
 @entry("cudaGetDriverEntryPoint")
 def _driver_entry(runtime: Runtime, name: int, into: int, flags: int, status: int) -> None:
     symbol = ctypes.string_at(name).decode()
-    known = symbol == "cuTensorMapEncodeTiled"
+    known = symbol in ENTRIES and not symbol.startswith("cuda")
     # Host code may call the result unchecked, so it is never null.
     put(into, "Q", runtime.address_of_entry(symbol if known else "cudaGetLastError"))
     if status:

@@ -43,6 +43,8 @@ class Runtime:
     address_of_entry: Callable[[str], int]
     kernels: dict[int, tuple[Program, str]] = field(default_factory=dict)
     entries: dict[int, dict[int, Entry]] = field(default_factory=dict)  # by function, then by GPU
+    modules: dict[int, tuple[Program, int]] = field(default_factory=dict)  # with the GPU that each was loaded on
+    loaded_on: dict[int, int] = field(default_factory=dict)  # the same for their functions
     configurations: list[tuple[int, ...]] = field(default_factory=list)
 
     @property
@@ -55,6 +57,8 @@ class Runtime:
         if function not in self.kernels:
             raise Fault(f"{function:#x} is not a kernel")
         by_gpu, gpu = self.entries.setdefault(function, {}), self.context.current_gpu
+        if self.loaded_on.get(function, gpu) != gpu:
+            raise Fault(f"the kernel was loaded on GPU {self.loaded_on[function]}, but GPU {gpu} is current")
         if gpu not in by_gpu:
             program, name = self.kernels[function]
             by_gpu[gpu] = Entry(program.kernel(name), self.gpu)

@@ -13,7 +13,7 @@ from sdfg_mma.errors import MmaError
 from .. import native
 from ..fault import Fault
 from ..gpu import Gpu
-from . import launches, resources  # noqa: F401  (they register the entries)
+from . import launches, modules, resources  # noqa: F401  (they register the entries)
 from .device import Context, Device
 from .relink import stand_in_symbol
 from .runtime import ENTRIES, Int32, Runtime

@@ -1,19 +1,18 @@
 """Builds the emulator's C sources, and binds the inner loops that would be too slow in NumPy."""
 
 import ctypes
-import hashlib
 import os
 import platform
 import shlex
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_int, c_int64, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
+from sdfg_mma.cache import Cache, key_of, private_copy
 from sdfg_mma.errors import MmaError
 
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
@@ -56,20 +55,20 @@ def source(name: str) -> str:
 
 def build(cache: Path, name: str, files: Mapping[str, str], flags: Sequence[str]) -> Path:
     """Compiles the C files among `files` into the shared library `name`, unless the cache holds it."""
-    digest = hashlib.sha256(repr((name, files, flags, platform.machine())).encode()).hexdigest()[:16]
-    folder = cache.resolve() / f"native-{digest}"
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):
-        if not (folder / name).exists():
-            for file, text in files.items():
-                (folder / file).write_text(text)
-            units = [file for file in files if file.endswith(".c")]
-            command = [*_compiler(), "-shared", "-fPIC", "-o", "partial", *units, *flags]
-            result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-            if result.returncode:
-                raise MmaError(f"The emulator could not build {name} in {folder}:\n{result.stderr}")
-            (folder / "partial").replace(folder / name)
-    return folder / name
+    key = key_of("so", name, files, flags, platform.machine())
+    return private_copy(name, Cache(cache).get_or_make(key, lambda: _compile(name, files, flags)))
+
+
+def _compile(name: str, files: Mapping[str, str], flags: Sequence[str]) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        for file, text in files.items():
+            Path(folder, file).write_text(text)
+        units = [file for file in files if file.endswith(".c")]
+        command = [*_compiler(), "-shared", "-fPIC", "-o", name, *units, *flags]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if result.returncode:
+            raise MmaError(f"The emulator could not build {name}:\n{result.stderr}")
+        return Path(folder, name).read_bytes()
 
 
 def _compiler() -> list[str]:

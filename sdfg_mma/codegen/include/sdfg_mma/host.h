@@ -1,13 +1,19 @@
 // What lowered host nodes call. Everything is static: an emulated and a real library may share a process.
 #pragma once
 
-#include <cuda.h>
-#include <cuda_runtime.h>
-
 #include <cstdint>
 #include <cstdio>
 
 #include "kept.h"
+#ifndef SDFG_MMA_LINKS_RUNTIME  // `compile` builds it once for all programs
+#include "kept.cpp"
+#endif
+
+template <class State>
+static sdfg_mma::Kept *sdfg_mma_kept_by(State *state) {
+  if (!state->mma_kept) state->mma_kept = sdfg_mma::start_keeping();
+  return static_cast<sdfg_mma::Kept *>(state->mma_kept);
+}
 
 // An error recorded in the context stops our later launches, and DaCe raises it when the call returns.
 template <class Context>
@@ -45,21 +51,11 @@ template <class State, class T, class... Sizes>
 static CUtensorMap sdfg_mma_encode_in(State *state, bool needed, unsigned box_lines, unsigned swizzle, const T *base,
                                       int64_t offset, Sizes... sizes) {
   auto *context = state->gpu_context;
-  auto &known = sdfg_mma_kept_by(state).tensor_maps;
-  const sdfg_mma_map_key key{reinterpret_cast<intptr_t>(base + offset), sizeof(T), box_lines, swizzle, sizes...};
-  if (const auto found = known.find(key); found != known.end()) return found->second;
+  const sdfg_mma::MapKey key{{reinterpret_cast<intptr_t>(base + offset), sizeof(T), box_lines, swizzle, sizes...}};
+  if (const CUtensorMap *known = sdfg_mma::known_map(sdfg_mma_kept_by(state), key)) return *known;
 
-  static const auto encode = [] {
-    void *function = nullptr;
-    cudaDriverEntryPointQueryResult status;
-#if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, &status);
-#else
-    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault, &status);
-#endif
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-
+  static const auto encode =
+      reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(sdfg_mma::driver_function("cuTensorMapEncodeTiled"));
   CUtensorMap map{};
   if (!sdfg_mma_aligned(base, offset, sizes...)) {
     sdfg_mma_require_in(context, !needed, "an operand of a TMA load is not aligned; guard it with an AlignmentTest");
@@ -86,30 +82,30 @@ static CUtensorMap sdfg_mma_encode_in(State *state, bool needed, unsigned box_li
                                                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                                                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   sdfg_mma_require_in(context, encoded, "the driver could not encode a tensor map; it must support CUDA 12 or later");
-  if (known.size() == SDFG_MMA_MOST_TENSOR_MAPS) known.clear();
-  if (encoded) known.emplace(key, map);
+  if (encoded) sdfg_mma::keep_map(sdfg_mma_kept_by(state), key, map);
   return map;
 }
 
-// ---- GPU memory. A program's work takes turns on a stream, so a buffer is free for the next user at once.
+// ---- GPU memory
+
+struct sdfg_mma_pointer {
+  void *memory = nullptr;
+
+  template <class T>
+  operator T *() const { return static_cast<T *>(memory); }
+};
 
 template <class State>
-static sdfg_mma_pointer sdfg_mma_grown_in(State *state, sdfg_mma_buffer &buffer, int64_t bytes) {
-  const bool grown = buffer.grow(bytes, state->gpu_context->streams[0], sdfg_mma_kept_by(state).outgrown);
-  sdfg_mma_require_in(state->gpu_context, grown, "no workspace could be allocated; free some GPU memory");
-  return {buffer.memory};
-}
-
-template <class State>
-static sdfg_mma_stream_memory &sdfg_mma_memory_in(State *state) {
-  static thread_local char own_stream;  // one handle stands for each thread's default stream
-  const cudaStream_t stream = state->gpu_context->streams[0];
-  return sdfg_mma_kept_by(state).memory[stream == cudaStreamPerThread ? static_cast<void *>(&own_stream) : stream];
+static sdfg_mma_pointer sdfg_mma_allocated_in(State *state, void *memory) {
+  sdfg_mma_require_in(state->gpu_context, memory, "no workspace could be allocated; free some GPU memory");
+  return {memory};
 }
 
 template <class State>
 static sdfg_mma_pointer sdfg_mma_workspace_in(State *state, int slot, int64_t bytes) {
-  return bytes > 0 ? sdfg_mma_grown_in(state, sdfg_mma_memory_in(state).workspace[slot], bytes) : sdfg_mma_pointer{};
+  if (bytes <= 0) return {};
+  const cudaStream_t stream = state->gpu_context->streams[0];
+  return sdfg_mma_allocated_in(state, sdfg_mma::workspace(sdfg_mma_kept_by(state), stream, slot, bytes));
 }
 
 // With no bytes asked for, the operand itself.
@@ -118,21 +114,14 @@ static sdfg_mma_pointer sdfg_mma_workspace_in(State *state, int slot, int64_t by
   return bytes == 0 ? sdfg_mma_pointer{const_cast<T *>(base + offset)} : sdfg_mma_workspace_in(state, slot, bytes);
 }
 
-// The first free buffer whatever its size, so that a second call finds each as large as it needs it.
 template <class State>
 static sdfg_mma_pointer sdfg_mma_borrow(State *state, int64_t bytes) {
-  auto &buffers = sdfg_mma_memory_in(state).temporaries;
-  size_t number = 0;
-  while (number < buffers.size() && buffers[number].lent) ++number;
-  if (number == buffers.size()) buffers.emplace_back();
-  const sdfg_mma_pointer pointer = sdfg_mma_grown_in(state, buffers[number], bytes > 0 ? bytes : 1);
-  buffers[number].lent = pointer.memory != nullptr;
-  return pointer;
+  return sdfg_mma_allocated_in(state, sdfg_mma::borrow(sdfg_mma_kept_by(state), state->gpu_context->streams[0], bytes));
 }
 
 template <class State>
 static void sdfg_mma_give_back(State *state, const void *memory) {
-  for (auto &buffer : sdfg_mma_memory_in(state).temporaries) buffer.lent &= buffer.memory != memory;
+  sdfg_mma::give_back(sdfg_mma_kept_by(state), state->gpu_context->streams[0], memory);
 }
 
 // Python tasklets cannot name DaCe's state.

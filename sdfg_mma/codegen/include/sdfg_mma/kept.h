@@ -2,73 +2,33 @@
 #pragma once
 
 #include <cuda.h>
-#include <cuda_runtime.h>
+#include <cuda_runtime_api.h>
 
-#include <array>
 #include <cstdint>
-#include <map>
-#include <vector>
 
-namespace {
+// An emulated and a real library may share a process.
+#pragma GCC visibility push(hidden)
+namespace sdfg_mma {
 
-constexpr size_t SDFG_MMA_MOST_TENSOR_MAPS = 1024;
-using sdfg_mma_map_key = std::array<int64_t, 14>;  // the address, element and box, and five strides and extents
+struct Kept;
 
-struct sdfg_mma_pointer {
-  void *memory = nullptr;
-
-  template <class T>
-  operator T *() const { return static_cast<T *>(memory); }
+struct MapKey {
+  int64_t fields[14];  // the address, element and box, and five strides and extents
 };
 
-struct sdfg_mma_buffer {
-  void *memory = nullptr;
-  int64_t bytes = 0;
-  bool captured = false;  // a CUDA graph may hold its address, so it outlives its own growth
-  bool lent = false;
+Kept *start_keeping();
+void stop_keeping(Kept *kept);
 
-  bool grow(int64_t wanted, cudaStream_t stream, std::vector<void *> &outgrown) {
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    cudaStreamIsCapturing(stream, &capture);
-    const bool capturing = capture != cudaStreamCaptureStatusNone;
-    if (bytes < wanted) {
-      cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;  // any other forbids allocating during a capture
-      cudaThreadExchangeStreamCaptureMode(&mode);
-      if (captured || capturing) outgrown.push_back(memory);
-      else if (memory) cudaFree(memory);  // waits for the kernels that still use it
-      *this = {};
-      if (cudaMalloc(&memory, wanted) == cudaSuccess) bytes = wanted;
-      else memory = nullptr;
-      cudaThreadExchangeStreamCaptureMode(&mode);
-    }
-    captured |= capturing;
-    return bytes >= wanted;
-  }
-};
+const CUtensorMap *known_map(Kept *kept, const MapKey &key);
+void keep_map(Kept *kept, const MapKey &key, const CUtensorMap &map);
 
-struct sdfg_mma_stream_memory {
-  sdfg_mma_buffer workspace[3];  // for A, B and partial sums
-  std::vector<sdfg_mma_buffer> temporaries;
-};
+// A program's work takes turns on a stream, so a buffer is free for the next user at once. Null: out of memory.
+void *workspace(Kept *kept, cudaStream_t stream, int slot, int64_t bytes);
+void *borrow(Kept *kept, cudaStream_t stream, int64_t bytes);
+void give_back(Kept *kept, cudaStream_t stream, const void *memory);
 
-struct sdfg_mma_kept {
-  std::map<sdfg_mma_map_key, CUtensorMap> tensor_maps;
-  std::map<void *, sdfg_mma_stream_memory> memory;  // by stream
-  std::vector<void *> outgrown;
+// Null if the driver lacks it. Looking it up spares us linking libcuda, which a machine that builds may not have.
+void *driver_function(const char *name);
 
-  ~sdfg_mma_kept() {
-    for (const auto &[stream, own] : memory) {
-      for (const auto &buffer : own.workspace) cudaFree(buffer.memory);
-      for (const auto &buffer : own.temporaries) cudaFree(buffer.memory);
-    }
-    for (void *old : outgrown) cudaFree(old);
-  }
-};
-
-template <class State>
-sdfg_mma_kept &sdfg_mma_kept_by(State *state) {
-  if (!state->mma_kept) state->mma_kept = new sdfg_mma_kept;
-  return *static_cast<sdfg_mma_kept *>(state->mma_kept);
-}
-
-}  // namespace
+}  // namespace sdfg_mma
+#pragma GCC visibility pop

@@ -2,9 +2,9 @@
 
 import dace
 import numpy as np
-from graphs import K, M, N
 
 import sdfg_mma
+from cases.graphs import K, M, N
 from sdfg_mma import TensorLayout
 
 LD_A, LD_B = dace.symbol("ld_a"), dace.symbol("ld_b")

@@ -3,7 +3,8 @@
 import dace
 import dace.libraries.blas
 import numpy as np
-from oracle import arguments_for, check_call, plain_function
+
+from cases.oracle import arguments_for, check_call, plain_function
 
 M, N, K, P = (dace.symbol(name) for name in "MNKP")
 f16, bf16, f32 = dace.float16, dace.bfloat16, dace.float32

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import dace
 import numpy as np
-from configurations import widened
-from graphs import GPU, graph_of
 from scipy.linalg import blas
 
+from cases.configurations import widened
+from cases.graphs import GPU, graph_of
 from sdfg_mma.nodes import Symm, Symv, Trmm
 
 BOTH, SIDES = (False, True), ("left", "right")

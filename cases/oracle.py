@@ -5,7 +5,8 @@ import types
 
 import dace
 import numpy as np
-from configurations import widened
+
+from cases.configurations import widened
 
 
 class _Ranges:

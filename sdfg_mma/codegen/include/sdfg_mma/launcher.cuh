@@ -1,9 +1,7 @@
-// What a kernel's own .cu file needs beside DaCe's runtime: the device functions and a launcher.
+// Launching a kernel that is linked into the program's library.
 #pragma once
 
-#include <cuda.h>
-
-#include "device.cuh"
+#include <cstdint>
 
 namespace sdfg_mma {
 

@@ -2,7 +2,8 @@
 
 import dace
 import numpy as np
-from oracle import arguments_for, check_call, plain_function
+
+from cases.oracle import arguments_for, check_call, plain_function
 
 M, N, K, E, P = (dace.symbol(name) for name in "MNKEP")
 f16, f32, f64, i32 = dace.float16, dace.float32, dace.float64, dace.int32
@@ -59,6 +60,16 @@ def picked(S: f32[56, 56], Q: f32[P, 56, 9], F: f32[E, 9, 9], R: f32[E, 56, 9], 
 @program
 def heads(Q: f16[P, M, 2, K], Keys: f16[P, N, 2, K]):
     return np.einsum("bqhd,bkhd->bhqk", Q, Keys)
+
+
+S, D, F = (dace.symbol(name) for name in "SDF")
+
+
+@dace.program
+def swiglu(X: f16[S, D], Wg: f16[F, D], Wu: f16[F, D], Wd: f16[D, F], Y: f16[S, D]):
+    gate = X @ Wg.T
+    hidden = gate / (1 + np.exp(-gate)) * (X @ Wu.T)
+    Y[:] = X + hidden @ Wd.T
 
 
 def check_fused(run, source, sizes, tolerance=0, scale=1):
