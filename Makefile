@@ -36,6 +36,7 @@ benchmark: $(SETUP)
 
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
+	$(PYTHON) -m pip install --quiet torch==2.13.0  # on its own, since its CUDA build pins another Triton
 	$(PYTHON) -m pip install --quiet --editable ".[cuda13,calibration,dev]"
 	touch $@
 

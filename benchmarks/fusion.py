@@ -1,8 +1,7 @@
 """How the time to fuse, and to optimize as a whole, grows with the number of products."""
 
 import copy
-import importlib
-import sys
+import runpy
 import tempfile
 import time
 from pathlib import Path
@@ -25,9 +24,8 @@ def residual_layers(count: int, folder: Path) -> dace.SDFG:
     head = "def layers(h0: dace.float16[256, 256], W: dace.float16[256, 256], b: dace.float16[256]):"
     body = [f"    h{i + 1} = np.maximum(h{i} @ W.T + b, 0) + h{i}" for i in range(count)]
     lines = ["import dace", "import numpy as np", "@dace.program", head, *body, f"    return h{count}"]
-    (folder / f"layers_{count}.py").write_text("\n".join(lines))
-    importlib.invalidate_caches()
-    return importlib.import_module(f"layers_{count}").layers.to_sdfg()
+    (file := folder / f"layers_{count}.py").write_text("\n".join(lines))
+    return runpy.run_path(str(file))["layers"].to_sdfg()
 
 
 def seconds(step: str, sdfg: dace.SDFG) -> float:
@@ -38,7 +36,6 @@ def seconds(step: str, sdfg: dace.SDFG) -> float:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        sys.path.insert(0, folder)
         graphs = [residual_layers(count, Path(folder)) for count in (10, 100)]
     print(f"{'':9}{'10 products':>14}{'100 products':>14}{'ratio':>7}")
     for step in STEPS:

@@ -15,6 +15,7 @@ class PretendedCupy:
 
     def __init__(self, compute_capabilities):
         self.memory, self.events, self._used = np.zeros(2**22, np.uint8), [], 0
+        self.stream, self.copied_on = 0, []
         context, cupy = STAND_INS.context, self
 
         class Device:
@@ -40,7 +41,7 @@ class PretendedCupy:
             getDevice=lambda: context.current_gpu,
             getDeviceCount=lambda: len(compute_capabilities),
             getDeviceProperties=lambda number: {"name": f"card {number}".encode()},
-            memcpyAsync=lambda into, origin, size, kind, stream: ctypes.memmove(into, origin, size),
+            memcpyAsync=self._copy,
             streamSynchronize=lambda stream: self._note("wait"),
             memcpyDefault=4,
             memcpyDeviceToHost=2,
@@ -51,13 +52,24 @@ class PretendedCupy:
             runtime=runtime,
             is_available=lambda: True,
             alloc=self._allocate,
-            get_current_stream=lambda: self._note("stream") or SimpleNamespace(ptr=0),
+            get_current_stream=lambda: self._note("stream") or SimpleNamespace(ptr=self.stream),
         )
 
     def asarray(self, values):
         array = self.ndarray(values.shape, values.dtype, self._allocate(values.nbytes), values.strides)
         array.host[...] = values
         return array
+
+    def new_stream(self):
+        """One that the emulator knows, and that does not wait for the default stream. It becomes the current one."""
+        self.stream = 2**20 + len(STAND_INS.context.non_blocking_streams) * 2**20
+        STAND_INS.context.handles[self.stream] = "stream"
+        STAND_INS.context.non_blocking_streams.add(self.stream)
+        return self.stream
+
+    def _copy(self, into, origin, size, kind, stream):
+        self.copied_on.append(stream)
+        ctypes.memmove(into, origin, size)
 
     def _allocate(self, size):
         self._note("allocate")

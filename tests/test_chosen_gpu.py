@@ -29,7 +29,7 @@ def cupy(monkeypatch, request):
     monkeypatch.setattr(STAND_INS.context, "gpu_count", 2)
     for step in ("library_file", "image"):
         monkeypatch.setattr(Gpu, step, getattr(EmulatedDevice(emulator), step))
-    with emulator.call([pretended.memory]):
+    with emulator.call([pretended.memory]) as pretended.counters:
         yield pretended
         gc.collect()
 
@@ -53,6 +53,16 @@ def test_by_default_it_is_the_gpu_that_was_current_when_compiling(cupy, device):
     result = run(*operands)
     assert (result.host == A @ B).all() and result.device.id == 1
     assert cupy.events == [("allocate", 1), ("stream", 1)]
+
+
+def test_work_goes_to_the_stream_that_is_current_at_each_call(cupy):
+    run, streams = sdfg_mma.compile(square, device="gpu"), []
+    for _ in range(2):
+        streams.append(cupy.new_stream())
+        cupy.copied_on.clear()
+        cupy.counters.streams.clear()
+        assert (run(A, B) == A @ B).all() and set(cupy.copied_on) == set(cupy.counters.streams) == {streams[-1]}
+    assert streams[0] != streams[1]
 
 
 def test_an_array_on_another_gpu_is_refused(cupy):

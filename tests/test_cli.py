@@ -15,7 +15,7 @@ from counting import our_kernels
 from pretended_cupy import PretendedCupy
 
 import sdfg_mma
-from cases.graphs import nodes_of
+from cases.graphs import nodes_of, product_graph
 from sdfg_mma.arch import KNOWN_ARCHS
 from sdfg_mma.cli import main
 
@@ -182,3 +182,40 @@ def test_the_doctor_names_what_is_missing_old_or_broken(capfd, monkeypatch, tmp_
     found = doctor(capfd, 1)
     for name, remedy in {"nvcc": "cuda13", "g++": "9.4.0: install 10", "cuobjdump": "cannot be started"}.items():
         assert found[name][0] == "MISSING" and remedy in found[name][1]
+
+
+def test_the_cache_is_filled_shown_and_cleared(capfd, monkeypatch, tmp_path):
+    monkeypatch.setenv("SDFG_MMA_CACHE", str(cache := tmp_path / "cache"))
+    product_graph(shapes=((16, 16),) * 3)[0].save("product.sdfg")
+    assert main(["cache", "fill", "product.sdfg", "--arch", "sm_80", "--wave-tile-hint", "1", "1"]) == 0
+    assert capfd.readouterr().out.startswith("product.sdfg: 2 kernels") and len(list(cache.rglob("*.cubin"))) == 2
+    assert main(["cache"]) == main(["cache", "show"]) == 0
+    assert capfd.readouterr().out.count(f"{cache}: {len(list(cache.rglob('*.*')))} entries") == 2
+    for name in ("tuning.json", "builds/notes.txt"):
+        (cache / name).touch()
+    assert main(["cache", "clear"]) == 0 and "0 entries, 0.0 MiB of 4096.0 MiB" in capfd.readouterr().out
+    assert {file.name for file in cache.rglob("*.*")} == {"tuning.json", "notes.txt"}
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("model.py", "model.py:NAME"),
+        ("model.py:number", "no dace.program or SDFG called number"),
+        ("absent.py:f", "cannot be imported"),
+        ("absent.module:f", "cannot be imported"),
+        ("absent.sdfg", "absent.sdfg"),
+    ],
+)
+def test_filling_the_cache_with_what_is_no_program(source, complaint, capfd, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "model.py").write_text("number = 1")
+    assert main(["cache", "fill", source]) == 1 and complaint in capfd.readouterr().err
+
+
+def test_filling_a_cache_that_cannot_keep_the_program_fails(capfd, monkeypatch, tmp_path):
+    monkeypatch.setenv("SDFG_MMA_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("SDFG_MMA_CACHE_LIMIT", "1K")
+    (sdfg := dace.SDFG("empty")).add_state()
+    sdfg.save("empty.sdfg")
+    assert main(["cache", "fill", "empty.sdfg"]) == 1 and "cannot keep all" in capfd.readouterr().err

@@ -172,6 +172,7 @@ def test_shortening_the_k_loop_of_a_saved_graph_gives_the_partial_product(name, 
 def test_no_lowering_holds_a_k_loop(name):
     """Its loops have constant bounds, and the one around an MMA runs over the wave tile alone."""
     sdfg, tiling = CONFIGURATIONS[name].expand(), CONFIGURATIONS[name].tiling
+    sdfg.validate()
     sdfg.expand_library_nodes()
     assert not any(isinstance(node, Block) for node, _ in sdfg.all_nodes_recursive())
     codes = [node.code.as_string for node, _ in sdfg.all_nodes_recursive() if isinstance(node, dace.nodes.Tasklet)]
@@ -202,4 +203,10 @@ def test_no_spills_no_stack_and_no_serialized_wgmma(name):
     for kernel in compiled(name).kernels:
         assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0)
         assert "C75" not in kernel.compiler_messages
-        assert 0 < kernel.registers <= 255
+    (main,) = (kernel for kernel in compiled(name).kernels if f"_{tiling.main_loop}_" in kernel.name)
+    asked = {way: int(count) for way, count in re.findall(r"setmaxnreg\.(inc|dec)\S* (\d+)", main.ptx)}
+    if asked:  # a consumer that asks for more than the producer has given up waits for ever
+        assert 128 * asked["dec"] + (tiling.threads - 128) * asked["inc"] <= main.registers * tiling.threads
+    elif tiling.instruction.tensor_cores:
+        sums = math.prod(tiling.wave_shape) * tiling.instruction.accumulator_type.bytes
+        assert 4 * main.registers * tiling.instruction.threads > sums, "the sums are not all in registers"

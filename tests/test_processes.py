@@ -1,14 +1,13 @@
 """What only a fresh process shows: imports, notices, the toolchain and the build cache."""
 
-import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu_check.__main__ import PARTS
 from sdfg_mma import MmaError, toolchain
 
 TESTS = Path(__file__).parent
@@ -18,6 +17,24 @@ from cases import programs
 run = sdfg_mma.compile(programs.mm, arch="sm_90")
 programs.check_program(run, "mm", {"M": 9, "N": 16, "K": 24})
 print(run.device, run.counters.kernels[0])
+"""
+MODEL = """
+import dace, numpy as np, sdfg_mma
+M = dace.symbol("M")
+
+@dace.program
+def layer(A: dace.float16[M, 32], B: dace.float16[32, 48], C: dace.float32[M, 48], D: dace.float32[7]):
+    C[:] = np.maximum(A @ B, 0)
+    D += 1
+
+def main():
+    run = sdfg_mma.compile(layer, "sm_90", "emulator", symbols={"M": 40})
+    run(np.ones((40, 32), "f2"), np.ones((32, 48), "f2"), c := np.zeros((40, 48), "f4"), d := np.zeros(7, "f4"))
+    assert (c == 32).all() and (d == 1).all()
+    print("right")
+
+if __name__ == "__main__":
+    main()
 """
 
 
@@ -65,23 +82,76 @@ def test_asking_for_a_gpu_that_is_not_there():
     assert "MmaError: No GPU was found" in process.communicate()[1]
 
 
-def test_the_wheels_compiler_serves_concurrent_builds_and_a_damaged_one_is_redone(tmp_path):
-    """PATH holds the system's programs less CUDA's, and the environment is not activated."""
-    (tools := tmp_path / "bin").mkdir()
+def path_without(names, folder):
+    """The system's programs less some."""
+    folder.mkdir()
     for tool in Path("/usr/bin").iterdir():
-        if tool.name not in ("nvcc", "ptxas", "cuobjdump", "nvdisasm"):
-            (tools / tool.name).symlink_to(tool)
-    environment = {"SDFG_MMA_CACHE": str(tmp_path / "cache"), "PATH": str(tools)}
-    code = RUN_MM + "print(sdfg_mma.toolchain.find_tool('nvcc'))"
-    for process in [start(code, **environment) for _ in range(2)]:
-        assert str(tmp_path / "cache" / "toolkit-") in finish(process)[0]
-    (library,) = (tmp_path / "cache" / "builds").glob("*/libprograms_mm.so")
-    built = library.stat()
-    finish(start(code, **environment))
-    assert library.stat().st_mtime_ns == built.st_mtime_ns
-    os.truncate(library, 1000)
-    finish(start(code, **environment))
-    assert library.stat().st_size == built.st_size
+        if not re.fullmatch(names, tool.name):
+            (folder / tool.name).symlink_to(tool)
+    return str(folder)
+
+
+def test_the_wheels_compiler_serves_concurrent_builds_and_damaged_ones_are_redone(tmp_path):
+    """The environment is not activated. Each process orders its sets in another way, and must come to the same keys."""
+    tools = path_without("nvcc|ptxas|cuobjdump|nvdisasm", tmp_path / "bin")
+    environment = {"SDFG_MMA_CACHE": str(tmp_path / "my cache"), "PATH": tools}
+    (tmp_path / "model.py").write_text(MODEL)
+    code = "from model import *; main(); print(sdfg_mma.toolchain.find_tool('nvcc'))"
+    for process in [start(code, PYTHONHASHSEED=seed, **environment) for seed in "12"]:
+        assert "site-packages/nvidia" in finish(process)[0]
+    files = sorted((tmp_path / "my cache" / "builds").iterdir())
+    assert [file.suffix for file in files].count(".recipe") == 1
+    built = [file.stat().st_ino for file in files]
+    finish(start(code, PYTHONHASHSEED="3", **environment))
+    assert [file.stat().st_ino for file in sorted(files[0].parent.iterdir())] == built
+    for file in files:
+        os.truncate(file, 1000)
+    finish(start(code, PYTHONHASHSEED="4", **environment))
+    assert sorted(files[0].parent.iterdir()) == files and all(file.stat().st_size > 1000 for file in files)
+
+
+NO_COMPILER = """
+import runpy, sys
+def refuse(event, arguments):
+    if event == "subprocess.Popen" or (event == "ctypes.dlopen" and "nvrtc" in str(arguments[0])):
+        raise SystemExit(f"started {arguments}")
+import dace, sdfg_mma
+sys.addaudithook(refuse)
+model = runpy.run_path("model.py", run_name="__main__")
+from sdfg_mma.runtime.gpu_device import Gpu
+build = sdfg_mma.compile(model["layer"], "sm_90", "emulator", symbols={"M": 40})._build
+print(*(Gpu.image(None, build, build.code(slot))[1:4].decode() for slot in range(len(build.recipe.slots))))
+"""
+
+
+def test_a_cache_that_was_filled_ahead_serves_elsewhere_without_a_compiler(tmp_path, capfd):
+    (tmp_path / "model.py").write_text(MODEL)
+    fill = ["-m", "sdfg_mma", "cache", "fill", "model.py:layer", "--arch", "H100", "--symbol", "M=40"]
+    subprocess.run([sys.executable, *fill], env=os.environ | {"SDFG_MMA_CACHE": "login"}, check=True)
+    assert "model.py:layer: 3 kernels" in capfd.readouterr().out
+    moved = (tmp_path / "login").rename(tmp_path / "compute node")
+    before = sorted(moved.rglob("*"))
+    for path in (*before, moved):
+        path.chmod(0o555)
+    tools = path_without(r"nvcc|ptxas|cmake|.*(cc|\+\+).*", tmp_path / "bin")
+    output, _ = finish(start(NO_COMPILER, SDFG_MMA_CACHE=str(moved), PATH=tools))
+    assert output.split() == ["right", "ELF", "ELF", "ELF"] and sorted(moved.rglob("*")) == before
+
+
+def test_daces_own_build_takes_the_wheels_compiler_from_the_path(tmp_path):
+    """A graph with global code goes through CMake."""
+    (nvcc,) = toolchain._in_wheels("bin/nvcc")
+    code = """
+import dace, numpy, sdfg_mma
+from cases.graphs import product_graph
+sdfg = product_graph(shapes=((16, 16),) * 3)[0]
+sdfg.append_global_code("// my own")
+a, c = numpy.ones((16, 16), "f2"), numpy.zeros((16, 16), "f4")
+run = sdfg_mma.compile(sdfg, "sm_80", "emulator")
+run(a, a, c)
+assert (c == 16).all() and run._build.recipe.host.needs_cmake
+"""
+    finish(start(code, PATH=f"{nvcc.parent}{os.pathsep}{os.environ['PATH']}"))
 
 
 def test_an_nvcc_on_the_path_is_preferred(tmp_path, monkeypatch):
@@ -97,31 +167,3 @@ def test_a_missing_tool_names_what_to_install(tool, remedy, tmp_path, monkeypatc
     monkeypatch.delitem(sys.modules, "nvidia", raising=False)
     with pytest.raises(MmaError, match=f"was not found: .*{remedy}"):
         toolchain.find_tool(tool)
-
-
-def test_the_gpu_check_rehearses_on_the_emulator(tmp_path):
-    only = [
-        "--only",
-        "specialized",
-        "pipelined",
-        "mm",
-        "bf16_RR",
-        "fused_chain_f64",
-        "512x512x512",
-        "all",
-        "--parts",
-        *PARTS,
-    ]
-    command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path, "--timeout", "900", *only]
-    subprocess.run(command, cwd=TESTS.parent, check=True)
-    results = [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
-    assert {result["part"] for result in results} == {"build", *PARTS}
-    assert all(result["passed"] and result["card"] == "emulator" and result["commit"] for result in results)
-    assert not any(key.endswith("_us") for result in results for key in result)
-
-
-def test_the_gpu_check_fails_a_kernel_that_outlasts_its_time(tmp_path):
-    only = ["--only", "direct", "--parts", "correctness", "--timeout", "0.1"]
-    command = [sys.executable, "-m", "benchmarks.gpu_check", "--rehearse", "--out", tmp_path, *only]
-    assert subprocess.run(command, cwd=TESTS.parent, check=False).returncode == 1
-    assert "timed out" in (tmp_path / "results.jsonl").read_text()

@@ -11,6 +11,7 @@ import pytest
 from counting import executed, loop_that_ran, our_kernels
 
 import sdfg_mma
+from cases.fused_programs import FUSED, check_fused
 from cases.graphs import snapshot
 from cases.oracle import array_for
 from sdfg_mma.testing.snapshots import check_snapshot
@@ -37,7 +38,7 @@ SAVED = {
     "chain": ("chain", "Y", lambda S, Q, F, Y: Y + S @ Q @ F),
     "epilogue": ("direct", "Y", lambda A, B, bias, Y: np.maximum(A @ B + bias, 0)),
 }
-# These are only loaded. They hold the fused nodes, and the parts of the snapshot format that no expansion has.
+# These hold the fused nodes, and the parts of the snapshot format that no expansion has.
 UNEXPANDED = ["fused_product", "fused_chain", "state_machine", "everyday"]
 
 
@@ -89,3 +90,15 @@ def test_a_saved_graph_runs(name):
         assert our_kernels(run) == ["chain"] and executed(run, "mma.sync")
     else:
         assert loop_that_ran(run) == kernel and kernel in our_kernels(run)
+
+
+def test_the_saved_fused_product_expands_and_runs():
+    run = sdfg_mma.compile(load(FOLDER / "fused_product.sdfg"), "sm_90", "emulator")
+    check_fused(run, FUSED["layer"], {"M": 37, "N": 40, "K": 24})
+    assert our_kernels(run) == ["warp_specialized"] and run.counters.launches == 1
+
+
+def test_the_saved_fused_chain_expands_and_runs():
+    run = sdfg_mma.compile(load(FOLDER / "fused_chain.sdfg"), "sm_90", "emulator")
+    check_fused(run, FUSED["picked"], {"E": 5, "P": 3})
+    assert our_kernels(run) == ["chain"] and run.counters.launches == 1

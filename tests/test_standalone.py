@@ -155,7 +155,9 @@ def test_bad_layouts(arguments):
 
 
 RUN_SAVED = """
-import sys, dace, numpy, sdfg_mma, configurations, counting
+import sys, dace, numpy, sdfg_mma
+from cases import configurations
+from tests import counting
 configuration = configurations.CONFIGURATIONS[sys.argv[1]]
 run = sdfg_mma.compile(dace.SDFG.from_file(sys.argv[2]), device="emulator")
 operands = configurations.Operands(configuration, (150, 140, 200), numpy.random.default_rng(0))
@@ -176,7 +178,7 @@ def test_a_graph_survives_validate_simplify_deepcopy_and_a_new_process(name, tmp
     assert sorted(node.label for node in nodes_of(twin)) == labels
     twin.save(file := tmp_path / "product.sdfg")
     command = [sys.executable, "-c", RUN_SAVED, name, file]
-    printed = subprocess.check_output(command, cwd=Path(__file__).parent, text=True)
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True)
     assert printed.strip() == CONFIGURATIONS[name].tiling.main_loop
 
 

@@ -1,6 +1,7 @@
 """How the source hangs together, and what it relies on in DaCe."""
 
 import ast
+import inspect
 import re
 from pathlib import Path
 
@@ -49,9 +50,18 @@ def imported_parts(file):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_run_one_way(layer):
-    files = [*(PACKAGE / layer).glob("*.py"), *PACKAGE.glob(f"{layer}.py")]
+    files = [*(PACKAGE / layer).rglob("*.py"), *PACKAGE.glob(f"{layer}.py")]
     allowed = {*LAYERS[: LAYERS.index(layer) + 1], *(["emulator"] if layer == "runtime" else [])}
     assert files and {part for file in files for part in imported_parts(file)} <= allowed
+
+
+def test_the_tests_import_the_benchmarks_and_both_the_cases_but_never_the_reverse():
+    root = PACKAGE.parent
+    tests = {file.stem for file in (root / "tests").rglob("*.py")} | {"tests"}
+    for folder, above in (("benchmarks", tests), ("cases", tests | {"benchmarks"})):
+        texts = [file.read_text() for file in (root / folder).rglob("*.py")]
+        assert not {name for text in texts for name in re.findall(r"^ *(?:from|import) (\w+)", text, re.M)} & above
+        assert texts and not any("sys.path" in text for text in texts)
 
 
 def test_every_part_has_its_place():
@@ -72,5 +82,10 @@ def test_the_private_names_of_dace_that_we_use_still_mean_the_same():
     assert kernel.count(internals.DYNAMIC_SHARED_MEMORY) > 1
     assert f", {CONFIGURATIONS['pipelined'].tiling.shared_bytes}, __stream" in kernel
     assert re.search(r"launch_\w+\(__state->gpu_context->streams\[0\]", host)
-    assert callable(cuda.CUDACodeGen.generate_kernel_scope) and callable(cuda.CUDACodeGen.get_kernel_dimensions)
+    assert list(inspect.signature(cuda.CUDACodeGen.generate_kernel_scope).parameters) == [
+        *("self", "sdfg", "cfg", "dfg_scope", "state_id", "kernel_map", "kernel_name", "grid_dims", "block_dims"),
+        *("has_tbmap", "has_dtbmap", "kernel_params", "function_stream", "kernel_stream"),
+    ]
+    assert list(inspect.signature(cuda.CUDACodeGen.get_kernel_dimensions).parameters) == ["self", "dfg_scope"]
+    assert "cudaGetDevice(&__dace_device)" in internals.on_current_gpu(codes["CUDA"])
     assert isinstance(framecode.DaCeCodeGenerator(dace.SDFG("empty")).where_allocated, dict)

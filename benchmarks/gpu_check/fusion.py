@@ -6,8 +6,7 @@ from typing import Any
 import dace
 import numpy as np
 
-import sdfg_mma
-from benchmarks.gpu_check import cublas
+from benchmarks.gpu_check import compile_whole, cublas
 from benchmarks.gpu_check.targets import CHAINS, LAYER, VARIANTS
 from benchmarks.gpu_check.timing import compile_variant, figures
 from cases.fused_programs import FUSED, M, N
@@ -24,10 +23,10 @@ def rest_of_layer(T: dace.float16[M, N], bias: dace.float16[N]):
 
 
 def compile_all(name: str, device: str) -> list[Any]:
-    ours = sdfg_mma.compile(FUSED[NAMES[name]], device=device)
+    ours = compile_whole(FUSED[NAMES[name]], device)
     if name != "fused_layer":
         return [ours]
-    return [ours, compile_variant(VARIANTS["f16_RC"], device), sdfg_mma.compile(rest_of_layer, device=device)]
+    return [ours, compile_variant(VARIANTS["f16_RC"], device), compile_whole(rest_of_layer, device)]
 
 
 def measure(name: str, device: str) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import sdfg_mma
-from benchmarks.gpu_check import ROOT
+from benchmarks.gpu_check import ROOT, compile_whole
 from cases.configurations import CONFIGURATIONS, Operands
 
 KEPT = ROOT / "cases" / "hardware_results"
@@ -34,7 +34,7 @@ def recorded_names(device: str) -> list[str]:
 
 def compile_recorded(name: str, arch: str, device: str) -> Any:
     """For the GPU that records, since each generation adds up in its own way."""
-    return sdfg_mma.compile(dataclasses.replace(CONFIGURATIONS[name], arch=arch).expand(), device=device)
+    return compile_whole(dataclasses.replace(CONFIGURATIONS[name], arch=arch).expand(), device)
 
 
 def record(folder: Path, device: str) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def replay(file: Path) -> dict[str, int]:
         return {name: int((bits != _result_bits(name, file.stem, "emulator")).sum()) for name, bits in results.items()}
 
 
-def _result_bits(name: str, arch: str, device: str) -> np.ndarray:
+def operands_of(name: str) -> Operands:
     """The inputs come from RandomState, whose stream NumPy never changes."""
     legacy, configuration = np.random.RandomState(1), CONFIGURATIONS[name]
 
@@ -63,7 +63,11 @@ def _result_bits(name: str, arch: str, device: str) -> np.ndarray:
         return legacy.standard_normal(shape) * 2.0 ** legacy.randint(-6, 4, shape)
 
     sizes = (40, 48, 1104) if configuration.packs else (24, 40, 136)
-    operands = Operands(configuration, sizes, np.random.default_rng(0), values=values)
+    return Operands(configuration, sizes, np.random.default_rng(0), values=values)
+
+
+def _result_bits(name: str, arch: str, device: str) -> np.ndarray:
+    operands = operands_of(name)
     compile_recorded(name, arch, device)(**operands.arguments)
     result = np.ascontiguousarray(operands.matrices["Y"])
     return result.view(f"u{result.itemsize}")

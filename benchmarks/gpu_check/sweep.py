@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import sdfg_mma
+from benchmarks.gpu_check import compile_whole
 from benchmarks.gpu_check.recording import arch_of
 from benchmarks.gpu_check.targets import VARIANTS
 from sdfg_mma.runtime.clock import interleaved
@@ -37,7 +38,7 @@ def tilings(device: str) -> list[sdfg_mma.MmaTiling]:
 
 def compile_tiling(number: int, device: str) -> Any:
     graph = _problem(NAMES[0], device).graph()
-    return sdfg_mma.compile(graph, arch_of(device), device, tiling=tilings(device)[number])
+    return compile_whole(graph, device, arch_of(device), tiling=tilings(device)[number])
 
 
 def sweep(name: str, device: str) -> Iterator[dict[str, Any]]:

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-import sdfg_mma
-from benchmarks.gpu_check import cublas
+from benchmarks.gpu_check import compile_whole, cublas, has_torch_for_gpus
 from benchmarks.gpu_check.targets import Shape, Variant
 from sdfg_mma.runtime.clock import Calls, interleaved
 from sdfg_mma.runtime.samples import Samples
@@ -18,7 +17,7 @@ from sdfg_mma.runtime.samples import Samples
 
 def compile_variant(variant: Variant, device: str) -> Any:
     graph = variant.problem(variant.groups[0].shapes[0]).graph(variant.constant)
-    return sdfg_mma.compile(graph, variant.arch, device, precision=variant.precision)
+    return compile_whole(graph, device, variant.arch, precision=variant.precision)
 
 
 def time_variant(variant: Variant) -> Iterator[dict[str, Any]]:
@@ -67,7 +66,7 @@ def _contenders(variant: Variant, run: Any, samples: Samples) -> dict[str, Calls
         "ours": [run.prepare(**operands) for operands in samples.sets],
         "cublas": [cublas.prepare(*operands.values(), variant.precision) for operands in samples.sets],
     }
-    if variant.dtype in ("bf16", "f16") and all(map(importlib.util.find_spec, ("torch", "triton"))):
+    if variant.dtype in ("bf16", "f16") and importlib.util.find_spec("triton") and has_torch_for_gpus():
         from benchmarks.gpu_check import triton_product
 
         contenders["triton"] = [triton_product.prepare(*operands.values()) for operands in samples.sets]

@@ -7,7 +7,7 @@ import dace
 import numpy as np
 
 import sdfg_mma
-from benchmarks.gpu_check import cublas
+from benchmarks.gpu_check import compile_whole, cublas
 from benchmarks.gpu_check.targets import SYMV, TRMM, VARIANTS
 from benchmarks.gpu_check.timing import compile_variant, figures
 from sdfg_mma.arch.types import as_dtype
@@ -36,7 +36,7 @@ def compile_all(name: str, device: str) -> list[Any]:
         sdfg_mma.symv(A, B[:, 0], Y[:, 0], lower=True)
 
     return [
-        sdfg_mma.compile(triangular if group == TRMM else symmetric, device=device),
+        compile_whole(triangular if group == TRMM else symmetric, device),
         compile_variant(variant, device),
     ]
 

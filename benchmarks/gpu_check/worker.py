@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_check import cases, fusion, recording, sweep, timing, triangles
+from benchmarks.gpu_check import correctness, fusion, recording, sweep, timing, triangles
 from benchmarks.gpu_check.targets import VARIANTS
 
 MARK, RECORDED, SWEPT = "RESULT ", "recorded_", "swept_"
@@ -17,7 +17,8 @@ COMPARISONS = {name: module for module in (fusion, triangles) for name in module
 
 def run_job(part: str, name: str, device: str, folder: str) -> Iterable[dict[str, Any]]:
     if part == "build":
-        return [{"kernels": len(_build(name, device).kernels)}]
+        _build(name, device)
+        return []
     if part == "timing" and name in COMPARISONS:
         return COMPARISONS[name].measure(name, device)
     if part == "timing":
@@ -26,17 +27,19 @@ def run_job(part: str, name: str, device: str, folder: str) -> Iterable[dict[str
         return sweep.sweep(name, device)
     if part == "recording":
         return [recording.record(Path(folder), device)]
-    return [cases.check_case(name, device, large=device == "gpu" and part == "correctness")]
+    return [correctness.check_case(name, device, large=device == "gpu" and part == "correctness")]
 
 
-def _build(name: str, device: str) -> Any:
+def _build(name: str, device: str) -> None:
+    """Every kernel, so that no compiler holds up the jobs that have the card to themselves."""
     if name in COMPARISONS:
-        return COMPARISONS[name].compile_all(name, device)[0]
-    if name.startswith(SWEPT):
-        return sweep.compile_tiling(int(name.removeprefix(SWEPT)), device)
-    if name.startswith(RECORDED):
-        return recording.compile_recorded(name.removeprefix(RECORDED), recording.arch_of(device).name, device)
-    return timing.compile_variant(VARIANTS[name], device) if name in VARIANTS else cases.compile_case(name, device)
+        COMPARISONS[name].compile_all(name, device)
+    elif name.startswith(SWEPT):
+        sweep.compile_tiling(int(name.removeprefix(SWEPT)), device)
+    elif name.startswith(RECORDED):
+        recording.compile_recorded(name.removeprefix(RECORDED), recording.arch_of(device).name, device)
+    else:
+        timing.compile_variant(VARIANTS[name], device)
 
 
 if __name__ == "__main__":

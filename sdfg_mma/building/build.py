@@ -32,6 +32,7 @@ class Slot:
     """One launch in the host's code. Its kernel is a graph until it has been lowered."""
 
     kernel: FrozenGraph | KernelCode
+    target: str
     arguments: tuple[str, ...]
     is_ours: bool
     is_urgent: bool  # whether even a lazy build makes it, so that errors in the user's code are raised by `compile`
@@ -102,6 +103,7 @@ class Build:
                 return pickled(lower_kernel(graph, self.name))
 
             code: KernelCode = unpickled(self.cache.get_or_make(key_of("kernel", digest), lower) if digest else lower())
+        code = dataclasses.replace(code, target=slot.target)
         self.recipe.slots[number], self._is_stored = dataclasses.replace(slot, kernel=code), False
         return code
 
@@ -143,11 +145,14 @@ def _recipe(sdfg: dace.SDFG, options: Options, expand: Callable[[dace.SDFG, Opti
     if came_with_kernels:  # which the user may have changed
         check(sdfg)
     whole, detached = FrozenGraph(sdfg), detach_kernels(sdfg)
-    urgent = _cheapest_for_users_code([graph for graph, _ in detached])
-    slots = [Slot(FrozenGraph(graph), tuple(passed), True, graph in urgent) for graph, passed in detached]
+    urgent = _cheapest_for_users_code([kernel.graph for kernel in detached])
+    slots = [
+        Slot(FrozenGraph(one.graph), one.target, one.arguments, is_ours=True, is_urgent=one.graph in urgent)
+        for one in detached
+    ]
     host_graph = FrozenGraph(sdfg)
     host, kernels = lower_host(sdfg, options.arch, len(slots))
-    slots += [Slot(code, code.parameters, is_ours=False, is_urgent=True) for code in kernels]
+    slots += [Slot(code, code.target, code.parameters, is_ours=False, is_urgent=True) for code in kernels]
     return Recipe(graph=whole, host_graph=host_graph, report=report, host=host, slots=slots)
 
 

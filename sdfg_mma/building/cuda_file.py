@@ -25,8 +25,6 @@ _NEEDS_NVCC = re.compile(r"__global__|<<<|cudaLaunch|__device__|DACE_H?DFI|cub::
 
 def split_cuda_file(code: str, target: str, first_slot: int) -> tuple[str, list[KernelCode]] | None:
     """What follows the frame's code in the host's file, and the kernels. None if the two do not come apart."""
-    if not code:
-        return "", []
     if not (parts := _PARTS.fullmatch(code)):
         return None
     header = parts["header"].replace("#include <cuda_runtime.h>\n", "").lstrip()

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import dace
 from dace import data, nodes
@@ -15,20 +15,26 @@ from sdfg_mma.nodes import Block
 from sdfg_mma.product.extents import symbols_of
 
 KERNEL_GRAPH = "mma"  # its kernel is named after it
-_PLAIN = dace.InstrumentationType.No_Instrumentation.name
 
 
-def detach_kernels(sdfg: dace.SDFG) -> list[tuple[dace.SDFG, list[str]]]:
-    """Leaves the host's part. Returns, by slot, a kernel's graph and the names of what its launch passes."""
-    kernels: list[tuple[dace.SDFG, list[str]]] = []
+class Detached(NamedTuple):
+    graph: dace.SDFG  # the same for all targets
+    target: str
+    arguments: tuple[str, ...]  # what its launch passes
+
+
+def detach_kernels(sdfg: dace.SDFG) -> list[Detached]:
+    """Leaves the host's part. Returns the kernels by slot."""
+    kernels: list[Detached] = []
     for launch, state in list(sdfg.all_nodes_recursive()):
         is_launch = isinstance(launch, nodes.MapEntry) and launch.map.schedule == Launch
         if is_launch and (body := _plain_body(state, launch)):
             arguments, constants = _arguments(state, launch, body)
-            kernels.append((graph := _kernel_graph(state, launch, body, arguments, constants), list(arguments)))
+            graph = _kernel_graph(state, launch, body, arguments, constants)
+            kernels.append(Detached(graph, launch.map.schedule.target, tuple(arguments)))
             _replace_body(state, body, len(kernels) - 1, arguments)
             body.sdfg.parent, body.sdfg.parent_sdfg, body.sdfg.parent_nsdfg_node = graph.start_block, graph, body
-    for graph in (sdfg, *(kernel for kernel, _ in kernels)):
+    for graph in (sdfg, *(kernel.graph for kernel in kernels)):
         graph.reset_cfg_list()
     return kernels
 
@@ -43,19 +49,23 @@ def _plain_body(state: dace.SDFGState, launch: nodes.MapEntry) -> nodes.NestedSD
         return None
     if any(not name.startswith("IN_") for entry in maps for name in entry.in_connectors):
         return None
-    inside = [node for node, _ in body.sdfg.all_nodes_recursive()]
     graphs = list(body.sdfg.all_sdfgs_recursive())
     descs = [desc for graph in graphs for desc in graph.arrays.values() if desc.transient]
     needs_host = (
-        any(isinstance(node, nodes.LibraryNode) and not isinstance(node, Block) for node in inside)
-        or any(
-            isinstance(node, nodes.CodeNode) and node.environments - {MmaDevice.full_class_path()} for node in inside
-        )
+        any(map(_needs_host, [*scope, *(node for node, _ in body.sdfg.all_nodes_recursive())]))
         or any(code.as_string for graph in graphs for code in graph.global_code.values())
-        or any(getattr(getattr(node, "instrument", None), "name", _PLAIN) != _PLAIN for node in (*scope, *inside))
         or any(not isinstance(desc, data.View) and _is_allocated_by_host(desc) for desc in descs)
     )
     return None if needs_host else body
+
+
+def _needs_host(node: Any) -> bool:
+    """Whether it may ask for libraries, or report to the host."""
+    if isinstance(node, nodes.LibraryNode) and not isinstance(node, Block):
+        return True
+    if isinstance(node, nodes.CodeNode) and node.environments - {MmaDevice.full_class_path()}:
+        return True
+    return hasattr(node, "instrument") and node.instrument.name != "No_Instrumentation"
 
 
 def _is_allocated_by_host(desc: data.Data) -> bool:
@@ -105,12 +115,16 @@ def _kernel_graph(
     own, scope = graph.add_state("launch"), state.scope_subgraph(launch)
     memo: dict[int, Any] = {}  # an entry and its exit share their map
     twins = {node: node if node is body else copy.deepcopy(node, memo) for node in scope.nodes()}
+    twins[launch].map.schedule = Launch(cluster=launch.map.schedule.cluster)
     own.add_nodes_from(twins.values())
     for edge in dict.fromkeys(edge for node in scope.nodes() for edge in state.all_edges(node)):
         if edge.data.data or {edge.src, edge.dst} <= twins.keys():
             source = (twins[edge.src], edge.src_conn) if edge.src in twins else (own.add_read(edge.data.data), None)
             target = (twins[edge.dst], edge.dst_conn) if edge.dst in twins else (own.add_write(edge.data.data), None)
             own.add_edge(*source, *target, copy.deepcopy(edge.data))
+    for _, _, desc in graph.arrays_recursive():
+        if isinstance(desc, data.Array):
+            desc.optional = None  # simplifying sets it, and no kernel asks
     return graph
 
 

@@ -131,7 +131,7 @@ def _beyond_attributes(value: Any) -> list[Any]:
     if isinstance(value, nodes.LibraryNode):
         names = [value.implementation, value.default_implementation, *internals.library_defaults().values()]
         chosen = [name for name in names if name in value.implementations]
-        record = value.record if isinstance(value, WaveBlock) else None
+        record = value.record if isinstance(value, WaveBlock) and value.instruction else None
         return [chosen, [_name_of(value.implementations[name]) for name in chosen], record]
     return []
 
@@ -144,6 +144,6 @@ def _record_digest(record: MmaInstruction) -> str:
 
 def _name_of(definition: Any) -> str:
     module = definition.__module__ or "sympy"  # its undefined functions have none
-    if is_foreign(module) and module not in ("ast", "enum", "abc"):
+    if is_foreign(module) and module not in ("abc", "ast", "enum", "fractions"):
         raise _ForeignCode
     return f"{module}.{definition.__qualname__}"

@@ -99,26 +99,31 @@ def lower_host(sdfg: dace.SDFG, arch: GpuArch, first_slot: int) -> tuple[HostCod
         drop_host_waits(sdfg)
         _require(sdfg, MmaModules)
         objects = _generate(sdfg)
-    by_title = {code.title: code for code in objects}
-    header = by_title["CallHeader"].clean_code
-    frame = by_title["Frame"].clean_code.replace('#include "../../include/hash.h"', f'#define __HASH_{PROGRAM} ""')
-    by_title["Frame"].code = frame = frame + _BINDING
+    (header,) = (code.clean_code for code in objects if code.title == "CallHeader")
     environments = sorted({name for code in objects for name in code.environments})
-    compiled = {code.title for code in objects if code.linkable}
-    is_plain = compiled <= {"Frame", "CUDA"} and _NEED_NO_CMAKE.issuperset(environments) and not _is_customized(sdfg)
-    cuda = on_current_gpu(by_title["CUDA"].clean_code) if "CUDA" in by_title else ""
-    if is_plain and (parts := split_cuda_file(cuda, arch.target, first_slot)):
-        files, kernels = [SourceFile(PROGRAM, frame + parts[0])], parts[1]
-    else:
-        is_plain, kernels = False, []
-        files = [_source_file(code, cuda if code.title == "CUDA" else code.clean_code) for code in objects]
+    codes = {code.title: code.clean_code for code in objects if code.linkable}
+    codes["Frame"] = (
+        codes["Frame"].replace('#include "../../include/hash.h"', f'#define __HASH_{PROGRAM} ""') + _BINDING
+    )
+    needs_cmake = not (codes.keys() <= {"Frame", "CUDA"} and _NEED_NO_CMAKE.issuperset(environments))
+    needs_cmake |= bool(changed_settings()) or _adds_code(sdfg, "frame")
+    kernels: list[KernelCode] = []
+    if "CUDA" in codes:
+        codes["CUDA"] = on_current_gpu(codes["CUDA"])
+        is_separable = not _adds_code(sdfg, "cuda") and not any(map(_has_device_headers, environments))
+        if is_separable and (parts := split_cuda_file(codes["CUDA"], arch.target, first_slot)):
+            # An empty file stays, for which CMake sets CUDA up.
+            codes["Frame"], codes["CUDA"], kernels = codes["Frame"] + parts[0], "", parts[1]
+        else:
+            needs_cmake = True
+    wanted = [code for code in objects if needs_cmake or code.title == "Frame"]
     host = HostCode(
         init_parameters=_parameters(header, f"__dace_init_{PROGRAM}"),
         call_parameters=_parameters(header, f"__program_{PROGRAM}")[1:],
-        files=files,
+        files=[_source_file(code, codes.get(code.title, code.clean_code)) for code in wanted],
         environments=environments,
-        needs_cmake=not is_plain,
-        uses_gpu=bool(cuda),
+        needs_cmake=needs_cmake,
+        uses_gpu="CUDA" in codes,
         linked_kernels=[kernel for file in objects if isinstance(file, KernelFile) for kernel in file.kernels],
     )
     return host, kernels
@@ -151,10 +156,16 @@ def _require(sdfg: dace.SDFG, environment: Any) -> None:
     state.add_tasklet("environment", {}, {}, "", side_effects=True).environments = {environment.full_class_path()}
 
 
-def _is_customized(sdfg: dace.SDFG) -> bool:
-    codes = [code for graph in sdfg.all_sdfgs_recursive() for code in graph.global_code.values()]
+def _adds_code(sdfg: dace.SDFG, file: str) -> bool:
+    """Whether the user has, outside all functions, or by instrumenting."""
+    codes = [graph.global_code.get(name) for graph in sdfg.all_sdfgs_recursive() for name in (file, None)]
     codes += [node.code_global for node, _ in sdfg.all_nodes_recursive() if isinstance(node, dace.nodes.Tasklet)]
-    return any(code.as_string for code in codes) or sdfg.is_instrumented() or bool(changed_settings())
+    return any(code is not None and code.as_string for code in codes) or bool(sdfg.is_instrumented())
+
+
+def _has_device_headers(environment: str) -> bool:
+    headers = dace.library.get_environment(environment).headers
+    return environment not in _NEED_NO_CMAKE and isinstance(headers, dict) and "cuda" in headers
 
 
 def _source_file(code: Any, text: str) -> SourceFile:

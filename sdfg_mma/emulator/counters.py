@@ -9,6 +9,8 @@ class Counters:
     launches: int = 0
     kernels: list[str] = field(default_factory=list)
     """The name of each launch's kernel, in order."""
+    streams: list[int] = field(default_factory=list)
+    """The handle of each launch's stream."""
     instructions: Counter[str] = field(default_factory=Counter)
     """Warp-level executions with at least one active lane, by full PTX opcode."""
     modes: set[str] = field(default_factory=set)

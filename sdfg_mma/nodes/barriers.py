@@ -8,12 +8,15 @@ from sdfg_mma.codegen.launch import DEPENDENCY_WAIT
 from sdfg_mma.codegen.printing import narrow, unrolled
 from sdfg_mma.nodes.block import Block, Site, Storage, WaveBlock
 
+_MBARRIER_BYTES = dace.uint64.bytes
+
 
 def barrier_at(site: Site) -> str:
-    """The C++ address of the first mbarrier at the connector _barrier."""
+    """The shared address of the first mbarrier at the connector _barrier, in C++."""
     site.require_storage("_barrier", Storage.GPU_Shared)
     site.require_type("_barrier", dace.uint64)
-    return f"_barrier + {narrow(site.memlet('_barrier').subset.min_element()[0])}"
+    index = narrow(site.memlet("_barrier").subset.min_element()[0])
+    return f"sdfg_mma::shared_address({site.shared_origin('_barrier')}, _barrier) + {_MBARRIER_BYTES} * {index}"
 
 
 @properties.make_properties
@@ -66,7 +69,8 @@ class BarrierInit(_Mbarrier):
 
     def lower(self, site: Site) -> str:
         count = int(site.memlet("_barrier").subset.num_elements())
-        each = unrolled("_stage", count, f"sdfg_mma::barrier_init({barrier_at(site)} + _stage, {self.arrivals});")
+        barrier = f"{barrier_at(site)} + {_MBARRIER_BYTES} * _stage"
+        each = unrolled("_stage", count, f"sdfg_mma::barrier_init({barrier}, {self.arrivals});")
         publish = 'asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");'
         return f"if (threadIdx.x == 0) {{\n{each}\n{publish}\n}}"
 

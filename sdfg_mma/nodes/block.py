@@ -10,6 +10,7 @@ from dace.transformation.transformation import ExpandTransformation
 from sdfg_mma.arch.instructions import MmaInstruction, instruction_named
 from sdfg_mma.arch.types import is_element_type
 from sdfg_mma.codegen.environments import MmaDevice, MmaHost
+from sdfg_mma.codegen.internals import DYNAMIC_SHARED_MEMORY
 from sdfg_mma.codegen.labels import as_identifier, text_property
 from sdfg_mma.errors import MmaError
 from sdfg_mma.product.extents import range_length, symbols_of
@@ -42,6 +43,10 @@ class Site:
 
     def desc(self, connector: str) -> dace.data.Data:
         return self.sdfg.arrays[self.memlet(connector).data]
+
+    def shared_origin(self, connector: str) -> str:
+        """A C++ pointer at a constant distance from this container in shared memory, and from its neighbours."""
+        return DYNAMIC_SHARED_MEMORY if getattr(self.desc(connector).storage, "dynamic", False) else connector
 
     def require_storage(self, connector: str, *storages: dtypes.StorageType) -> None:
         found, wanted = self.desc(connector).storage, " or ".join(storage.name for storage in storages)

@@ -8,7 +8,6 @@ from sdfg_mma.arch.fragment_layout import LANE, REGISTER_BYTES
 from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.terms import terms_of
 from sdfg_mma.arch.types import is_complex, is_integer
-from sdfg_mma.codegen.internals import DYNAMIC_SHARED_MEMORY
 from sdfg_mma.codegen.printing import inline_ptx, narrow, placeholders, unrolled
 from sdfg_mma.nodes.addressing import Addressing
 from sdfg_mma.nodes.block import Site, Storage
@@ -150,7 +149,7 @@ class FragmentMma(FragmentBlock):
             assert memory.tile is not None
             bits, offset = memory.tile.descriptor_bits(_K_AXES[connector]), memory.unswizzled_vectors(*corner)
             declarations.append(memory.declare())
-            origin = DYNAMIC_SHARED_MEMORY if getattr(memory.matrix.desc.storage, "dynamic", False) else connector
+            origin = site.shared_origin(connector)
             descriptors.append(f'"l"(sdfg_mma::descriptor({bits:#x}ull, {origin}, {connector}, {offset}))')
             transposes.append(int(memory.tile.contiguous_axis != _K_AXES[connector]))
         outputs = self._registers(site, "_result", "+")

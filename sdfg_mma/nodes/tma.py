@@ -74,10 +74,7 @@ class TmaLoad(_TmaCopy):
         barrier_at(site)
 
     def lower(self, site: Site) -> str:
-        form, barrier = (
-            "shared::cluster.global.mbarrier::complete_tx::bytes",
-            f'"r"(sdfg_mma::shared_address({barrier_at(site)}))',
-        )
+        form, barrier = "shared::cluster.global.mbarrier::complete_tx::bytes", f'"r"({barrier_at(site)})'
         if self.receivers == 0:
             return self._each_box(site, form + " {tile}, {box}, [%0]", barrier)
         receivers = f'"h"(uint16_t{narrow(self.receivers)})'

@@ -29,15 +29,17 @@ struct integral_constant {
 template <bool Value>
 using bool_constant = integral_constant<bool, Value>;
 
-template <class A, class B> constexpr bool is_same_v = false;
-template <class A> constexpr bool is_same_v<A, A> = true;
-template <class T, class... Kinds> constexpr bool is_among = ((is_same_v<T, Kinds> || is_same_v<T, const Kinds>) || ...);
-template <class T> constexpr bool is_const_v = is_same_v<T, const T>;
-template <class T> constexpr bool is_class_v = __is_class(T);
-template <class T> constexpr bool is_unsigned_v = is_among<T, bool, uint8_t, uint16_t, uint32_t, uint64_t, unsigned long long>;
-template <class T> constexpr bool is_integral_v = is_unsigned_v<T> || is_among<T, char, int8_t, int16_t, int32_t, int64_t, long long>;
+template <class A, class B> struct is_same : bool_constant<false> {};
+template <class A> struct is_same<A, A> : bool_constant<true> {};
 
-template <class A, class B> struct is_same : bool_constant<is_same_v<A, B>> {};
+// Concepts, since a variable would be emitted into every kernel.
+template <class A, class B> concept is_same_v = is_same<A, B>::value;
+template <class T, class... Kinds> concept is_among = ((is_same_v<T, Kinds> || is_same_v<T, const Kinds>) || ...);
+template <class T> concept is_const_v = is_same_v<T, const T>;
+template <class T> concept is_class_v = __is_class(T);
+template <class T> concept is_unsigned_v = is_among<T, bool, uint8_t, uint16_t, uint32_t, uint64_t, unsigned long long>;
+template <class T> concept is_integral_v = is_unsigned_v<T> || is_among<T, char, int8_t, int16_t, int32_t, int64_t, long long>;
+
 template <class T> struct is_integral : bool_constant<is_integral_v<T>> {};
 template <class T> struct is_floating_point : bool_constant<is_among<T, float, double>> {};
 template <class T> struct is_arithmetic : bool_constant<is_integral_v<T> || is_floating_point<T>::value> {};
@@ -106,7 +108,21 @@ SDFG_MMA_UNARY(log2) SDFG_MMA_UNARY(nearbyint) SDFG_MMA_UNARY(rint) SDFG_MMA_UNA
 SDFG_MMA_UNARY(sinh) SDFG_MMA_UNARY(sqrt) SDFG_MMA_UNARY(tan) SDFG_MMA_UNARY(tanh) SDFG_MMA_UNARY(tgamma)
 SDFG_MMA_UNARY(trunc)
 SDFG_MMA_BINARY(atan2) SDFG_MMA_BINARY(copysign) SDFG_MMA_BINARY(fdim) SDFG_MMA_BINARY(fmax) SDFG_MMA_BINARY(fmin)
-SDFG_MMA_BINARY(fmod) SDFG_MMA_BINARY(hypot) SDFG_MMA_BINARY(pow) SDFG_MMA_BINARY(remainder)
+SDFG_MMA_BINARY(fmod) SDFG_MMA_BINARY(hypot) SDFG_MMA_BINARY(remainder)
+
+// NVRTC's own have other types than the standard's, and cannot be redeclared.
+#define SDFG_MMA_TEST(name)                                \
+  inline bool standard_##name(float x) { return name(x); } \
+  inline bool standard_##name(double x) { return name(x); }
+SDFG_MMA_TEST(isfinite) SDFG_MMA_TEST(isinf) SDFG_MMA_TEST(isnan) SDFG_MMA_TEST(signbit)
+inline float standard_pow(float x, float y) { return powf(x, y); }
+inline double standard_pow(double x, double y) { return pow(x, y); }
+#define isfinite standard_isfinite
+#define isinf standard_isinf
+#define isnan standard_isnan
+#define signbit standard_signbit
+#define pow standard_pow
+SDFG_MMA_BINARY(pow)
 
 namespace std {
 

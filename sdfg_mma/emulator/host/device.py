@@ -71,6 +71,7 @@ class Device:
         counters, tally = self.counters, self.memory.tally
         counters.launches += 1
         counters.kernels.append(kernel.name)
+        counters.streams.append(stream)
         Launch(self, entry, shape, operation, parameters).run()
         counters.global_bytes_read, counters.global_bytes_written = tally.read, tally.written
         counters.global_sectors = tally.sectors

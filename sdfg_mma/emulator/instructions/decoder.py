@@ -112,12 +112,32 @@ class Decoder:
         """The usual form: the first operand receives a function of the others."""
         if len(self.operands) != 1 + len(types):
             raise self.unsupported(f"a form with {len(self.operands)} operands")
+        if run := _on_whole_registers(function, self.operands, (result, *types)):
+            return run
         write = target(self.operands[0], result)
         reads = [source(operand, kind) for operand, kind in zip(self.operands[1:], types, strict=True)]
-        if len(reads) == 2:
-            a, b = reads
-            return lambda warp: write(warp, function(a(warp), b(warp)))
         return lambda warp: write(warp, function(*[read(warp) for read in reads]))
+
+
+def _on_whole_registers(function: Callable, operands: list[Any], types: tuple[str, ...]) -> Run | None:
+    """`elementwise` in one Python call, since most of what a kernel executes has this form. None if it has not."""
+    pairs = list(zip(operands, types, strict=True))
+    fits = [isinstance(operand, Register) and operand.bits == bits_of(kind) for operand, kind in pairs]
+    if len(pairs) != 3 or not (fits[0] and fits[1] and (fits[2] or isinstance(operands[2], int | float))):
+        return None
+    (into, a, b), (_, a_type, b_type) = operands, (DTYPES[kind] for kind in types)
+    write, fixed = target(*pairs[0]), None if fits[2] else constant(*pairs[2])
+
+    def run(warp: Warp) -> None:
+        registers = warp.registers
+        x, y = registers[a], registers[b] if fixed is None else fixed
+        value = function(x if x.dtype is a_type else x.view(a_type), y if y.dtype is b_type else y.view(b_type))
+        if warp.mask is None:
+            registers[into] = value
+        else:
+            write(warp, value)
+
+    return run
 
 
 def bits_of(type_name: str) -> int:

@@ -61,6 +61,7 @@ class InFlight(tuple[Result, int]):
     """What a register holds after a wgmma: a row of its result, to be read only once its group has been waited for."""
 
     __slots__ = ()
+    dtype = None
 
     def view(self, dtype: np.dtype) -> np.ndarray:
         result, row = self

@@ -50,6 +50,10 @@ typedef struct {
     Space *space;
     int kind;
     uint32_t stamp, site;
+    Region *region;  // The last one used, like `page`: the next bytes are likely to lie in them too.
+    Page *page;
+    Cell before, after;  // The last visit. Neighbouring bytes tend to have one history.
+    int same_value, has_visited;
     uint32_t recently_met[RECENT];
     struct {
         uint32_t tail, head;
@@ -163,38 +167,48 @@ static Cell visit(Transfer *transfer, Cell cell, int repeats) {
     return cell;
 }
 
+// NULL if there is no memory for it, or if it is only to be released.
+static Page *page_at(Transfer *transfer, uint64_t number) {
+    Space *space = transfer->space;
+    if (transfer->page && transfer->page->number == number) return transfer->page;
+    if (space->page_count >= space->bucket_count && !grow_buckets(space)) space->exhausted = 1;
+    if (space->exhausted) return NULL;
+    Page **link = find_page(space, number);
+    if (!*link && !(transfer->kind & RELEASE)) {
+        if ((*link = calloc(1, sizeof(Page)))) (*link)->number = number, space->page_count++;
+        else space->exhausted = 1;
+    }
+    return transfer->page = *link;
+}
+
 // Stamps bytes that lie within one page.
 static void stamp_bytes(Transfer *transfer, uint64_t address, uint64_t size, const uint8_t *old, const uint8_t *new) {
-    Space *space = transfer->space;
-    if (space->page_count >= space->bucket_count && !grow_buckets(space)) space->exhausted = 1;
-    if (space->exhausted) return;
-    Page **link = find_page(space, address / PAGE), *page = *link;
-    if (!page) {
-        if (transfer->kind & RELEASE) return;
-        if (!(page = *link = calloc(1, sizeof(Page)))) {
-            space->exhausted = 1;
-            return;
-        }
-        page->number = address / PAGE;
-        space->page_count++;
-    }
-    Cell *cells = &page->cells[address % PAGE], before = {0}, after = {0};
+    Page *page = page_at(transfer, address / PAGE);
+    if (!page) return;
+    Cell *cells = &page->cells[address % PAGE], before = transfer->before, after = transfer->after;
     int same_value = transfer->site && !memcmp(old, new, size);
+    int is_known = transfer->has_visited && transfer->same_value == same_value;
     for (uint64_t i = 0; i < size; i++) {
-        if (!i || memcmp(&cells[i], &before, sizeof(Cell))) {
-            before = cells[i];
+        if (!is_known || memcmp(&cells[i], &before, sizeof(Cell))) {
+            before = cells[i], is_known = 1;
             after = visit(transfer, before, same_value && before.site == transfer->site);
         }
         cells[i] = after;
     }
-    if (transfer->kind & RELEASE && size == PAGE) *link = page->next, space->page_count--, free(page);
+    transfer->before = before, transfer->after = after, transfer->same_value = same_value, transfer->has_visited = 1;
+    if (transfer->kind & RELEASE && size == PAGE) {
+        *find_page(transfer->space, page->number) = page->next;
+        transfer->space->page_count--, transfer->page = NULL, free(page);
+    }
 }
 
 static int move_bytes(Transfer *transfer, uint64_t address, uint64_t size, uint8_t *data) {
     int writes = transfer->kind & WRITE;
     for (uint64_t step; size; address += step, data += step, size -= step) {
         transfer->space->fault_address = address;
-        Region *region = find_region(transfer->space, address);
+        Region *region = transfer->region;
+        if (!region || address < region->start || address >= region->end)
+            region = transfer->region = find_region(transfer->space, address);
         if (!region) return OUT_OF_BOUNDS;
         if (writes && !region->writable) return READ_ONLY;
         step = PAGE - address % PAGE;

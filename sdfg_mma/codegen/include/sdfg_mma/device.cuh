@@ -23,6 +23,11 @@ SDFG_MMA_DEVICE uint32_t whole(uint32_t sum) {
   return sum;
 }
 
+// NVRTC gives shared pointers 64 bits, and ptxas then works out each one anew in a loop. This way it keeps `origin`.
+SDFG_MMA_DEVICE uint32_t shared_address(const void *origin, const void *pointer) {
+  return whole(shared_address(origin)) + (shared_address(pointer) - shared_address(origin));
+}
+
 // Hidden from the compiler, which would rather multiply each line's address out anew.
 template <class T>
 SDFG_MMA_DEVICE T *advanced(T *pointer, int64_t elements) {
@@ -34,7 +39,7 @@ SDFG_MMA_DEVICE T *advanced(T *pointer, int64_t elements) {
 // Adds in 32 bits, so that a K loop advances a descriptor with one instruction. In a cluster the upper bits of an
 // address number the block. Masking them in `origin` lets all descriptors with that origin share the work.
 SDFG_MMA_DEVICE uint64_t descriptor(uint64_t bits, const void *origin, const void *tiles, unsigned vectors) {
-  const uint32_t start = shared_address(origin), distance = static_cast<const char *>(tiles) - static_cast<const char *>(origin);
+  const uint32_t start = shared_address(origin), distance = shared_address(tiles) - start;
   const uint32_t low = uint32_t(bits) + ((start & 0x3FFFF) >> 4) + (distance >> 4) + vectors;
   return bits >> 32 << 32 | low;
 }
@@ -83,31 +88,31 @@ SDFG_MMA_DEVICE void copy_span(T *to, const T *from, unsigned lane) {
   for (int at = in_vectors + lane; at < Count; at += Threads) copy_element<Asynchronous>(to + at, from + at);
 }
 
-// ---- mbarriers
+// ---- mbarriers, each by its shared address
 
-SDFG_MMA_DEVICE void barrier_init(uint64_t *barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+SDFG_MMA_DEVICE void barrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-SDFG_MMA_DEVICE void barrier_wait(const uint64_t *barrier, uint32_t parity) {
+SDFG_MMA_DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
   asm volatile("{\n.reg .pred done;\nretry:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra retry;\n}"
-               ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+               ::"r"(barrier), "r"(parity) : "memory");
 }
 
-SDFG_MMA_DEVICE void barrier_expect(uint64_t *barrier, int bytes) {
+SDFG_MMA_DEVICE void barrier_expect(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-               ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+               ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-SDFG_MMA_DEVICE void barrier_arrive(uint64_t *barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+SDFG_MMA_DEVICE void barrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
 // Arrives at the same barrier in another block of the cluster.
-SDFG_MMA_DEVICE void barrier_arrive(uint64_t *barrier, unsigned block) {
+SDFG_MMA_DEVICE void barrier_arrive(uint32_t barrier, unsigned block) {
   asm volatile("{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\n"
                "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}"
-               ::"r"(shared_address(barrier)), "r"(block) : "memory");
+               ::"r"(barrier), "r"(block) : "memory");
 }
 
 // ---- threads

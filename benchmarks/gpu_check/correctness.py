@@ -1,11 +1,13 @@
 """What is checked for correctness. Each case runs in a process of its own."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 import sdfg_mma
+from benchmarks.gpu_check import has_torch_for_gpus
 from cases import fused_programs, nibbles, programs
 from cases.configurations import CONFIGURATIONS, Operands, draw_sizes
 from cases.graphs import M, N
@@ -160,16 +162,22 @@ def _check_device_arrays(run: Any) -> dict[str, Any]:
     run(A=a, B=cupy.ones((size, size), "f2"), C=c)
     assert bool((c == size).all())
 
+    with ThreadPoolExecutor(1) as fresh:  # the driver has no context in a new thread
+        a, c = cupy.ones((size, size), "f2"), cupy.zeros((size, size), "f4")
+        fresh.submit(run, A=a, B=a, C=c).result()
+    cupy.cuda.Device().synchronize()
+    assert bool((c == size).all())
+
     rows = 2**31 // size + 300
     a, c = cupy.ones((rows, size), "f2"), cupy.zeros((rows, 8), "f4")
     a[-200:] = 3
     run(A=a, B=cupy.ones((size, 8), "f2"), C=c)
     assert bool((c[:-200] == size).all()) and bool((c[-200:] == 3 * size).all())
 
-    try:
-        import torch
-    except ImportError:
+    if not has_torch_for_gpus():
         return {"libraries": checked}
+    import torch
+
     with torch.cuda.stream(torch.cuda.Stream()):
         a, b = (torch.randint(-3, 4, (size, size), device="cuda").half() for _ in range(2))
         c = torch.empty(size, size, device="cuda")
