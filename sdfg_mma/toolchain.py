@@ -25,7 +25,7 @@ def find_tool(name: str) -> Path:
     """The program `name`, from PATH, the NVIDIA wheels or this interpreter's scripts."""
     in_scripts = shutil.which(name, path=sysconfig.get_path("scripts"))
     preferred = name == "cmake" and in_scripts  # a build too takes the one that DaCe installs
-    in_wheels = (file for file in _in_wheels(f"bin/{name}") if file.is_file())
+    in_wheels = (str(file) for file in _in_wheels(f"bin/{name}") if file.is_file())
     if found := preferred or shutil.which(name) or next(in_wheels, None) or in_scripts:
         return Path(found)
     raise MissingTool(f"{name} was not found: {_REMEDIES.get(name, INSTALL_THE_EXTRA)}.")

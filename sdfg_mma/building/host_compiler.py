@@ -7,6 +7,7 @@ import sysconfig
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import dace
 
@@ -53,7 +54,7 @@ def _directly(host: HostCode, cache: Cache) -> bytes:
         (support := Path(folder, "runtime.o")).write_bytes(
             cache.get_or_make(key, lambda: _gcc(_RUNTIME, [*flags, "-O1", "-c"]))
         )
-        linked = ["-shared", support, runtime, "-Xlinker", f"-rpath={runtime.parent}"]
+        linked: list[str | Path] = ["-shared", support, runtime, "-Xlinker", f"-rpath={runtime.parent}"]
         if "#pragma omp" not in file.code:
             with contextlib.suppress(ToolFailure):
                 return _gcc(file.code, [*_ONLY_LAUNCHES, *flags, *linked])
@@ -80,8 +81,8 @@ def _digest_for_cmake(host: HostCode) -> list[object]:
     return [flags, digest_of_files(included + scripts), headers.host_digest(), headers.device_digest()]
 
 
-def _evaluated(setting: object) -> list[str]:
-    return list(setting() if callable(setting) else setting)  # type: ignore[call-overload]
+def _evaluated(setting: Any) -> list[str]:
+    return list(setting() if callable(setting) else setting)
 
 
 def _with_cmake(host: HostCode, arch: GpuArch) -> bytes:
