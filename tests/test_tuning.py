@@ -11,10 +11,11 @@ import sdfg_mma
 from cases.graphs import product_graph
 from cases.oracle import arguments_for
 from cases.programs import PROGRAMS, check_program
-from sdfg_mma import Emulator, MmaError, MmaTiling, get_arch
+from sdfg_mma import MmaError, MmaTiling, get_arch
 from sdfg_mma.arch.types import as_dtype
 from sdfg_mma.passes.options import Options
 from sdfg_mma.runtime import tuning
+from sdfg_mma.runtime.emulated_device import EmulatedDevice
 from sdfg_mma.runtime.program import expand_for_call
 from sdfg_mma.runtime.samples import Problem, Samples
 from sdfg_mma.runtime.tuning_file import check_writable, load_winners, store_winners
@@ -79,13 +80,13 @@ def test_a_winner_is_for_its_own_card_types_layout_and_sizes():
     assert not load_winners("another card", SM_90) and not load_winners("emulator", get_arch(80))
 
 
-def test_a_wrong_candidate_is_never_stored(tuning_file):
-    class Faulty(Emulator):
-        def load(self, library, ptx, compute_capability, cache):
-            return super().load(library, ptx.replace(".f32.f16.f16", ".f32.bf16.bf16"), compute_capability, cache)
+def test_a_wrong_candidate_is_never_stored(tuning_file, monkeypatch):
+    def faulty(device, build, code):
+        return build.ptx(code).replace(".f32.f16.f16", ".f32.bf16.bf16").encode()
 
+    monkeypatch.setattr(EmulatedDevice, "image", faulty)
     with pytest.warns(UserWarning, match="wrong result"), pytest.raises(MmaError, match="No tiling gave the right"):
-        tune(Faulty())
+        tune()
     assert not load_winners("emulator", SM_90)
 
 

@@ -16,7 +16,7 @@ import dace
 from sdfg_mma.building import device_compiler, host_compiler
 from sdfg_mma.building.detaching import detach_kernels
 from sdfg_mma.building.fingerprint import fingerprint, is_foreign
-from sdfg_mma.building.frozen import FrozenGraph, pickled, unpickled
+from sdfg_mma.building.frozen import UNPICKLABLE, FrozenGraph, pickled, unpickled
 from sdfg_mma.building.lowering import HostCode, changed_settings, check, lower_host, lower_kernel
 from sdfg_mma.building.progress import Progress
 from sdfg_mma.cache import Cache, key_of
@@ -80,7 +80,8 @@ class Build:
         finally:
             pool.shutdown(cancel_futures=True)
         if self._key and not self._is_stored and not any(map(is_foreign, self.recipe.host.environments)):
-            self.cache.put(self._key, pickled(self.recipe))
+            with contextlib.suppress(*UNPICKLABLE):
+                self.cache.put(self._key, pickled(self.recipe))
 
     @functools.cached_property
     def library(self) -> bytes:
@@ -142,6 +143,8 @@ def collector_paused() -> Iterator[None]:
 def _recipe(sdfg: dace.SDFG, options: Options, expand: Callable[[dace.SDFG, Options], Report]) -> Recipe:
     came_with_kernels = any(isinstance(node, Block) for node, _ in sdfg.all_nodes_recursive())
     report = expand(sdfg, options)
+    for graph in sdfg.all_sdfgs_recursive():  # a history holds a whole second graph
+        graph.transformation_hist, graph.orig_sdfg = [], None
     if came_with_kernels:  # which the user may have changed
         check(sdfg)
     whole, detached = FrozenGraph(sdfg), detach_kernels(sdfg)

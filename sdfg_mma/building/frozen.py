@@ -9,6 +9,8 @@ from typing import Any
 
 import dace
 
+UNPICKLABLE = pickle.PicklingError, AttributeError, TypeError  # at a class that no module exports
+
 
 class FrozenGraph:
     """Nothing can change it, and it costs little until it is thawed. It is a pickle, since DaCe's JSON is inexact."""
@@ -17,7 +19,7 @@ class FrozenGraph:
         self._content: bytes | dace.SDFG
         try:
             self._content = pickled(sdfg)
-        except (pickle.PicklingError, AttributeError, TypeError):  # a user's class that no module exports
+        except UNPICKLABLE:
             self._content = copy.deepcopy(sdfg)
 
     def thaw(self) -> dace.SDFG:
