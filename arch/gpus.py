@@ -107,27 +107,35 @@ _AMPERE += mma_sync(8, 4, dace.float64)
 _INT4, _FP8 = mma_sync(16, 64, *NIBBLES), mma_sync(16, 32, *FLOAT8)
 _HOPPER = WGMMA + mma_sync(16, 4, dace.float64) + mma_sync(16, 8, dace.float64) + _AMPERE
 
-SM_80 = _arch(80, _AMPERE + _INT4, 163, 108, "A100 A30 A800 Ampere", half_rate=1024)
+SM_80 = _arch(80, _AMPERE + _INT4, 163, 108, "A100 A100X A30 A30X A800 Ampere", half_rate=1024)
 SM_90 = _arch(
     90,
     _HOPPER,
     227,
     132,
-    "H100 H200 H800 GH200 Hopper",
+    "H100 H200 H800 H20 GH200 Hopper",
     target="90a",
     half_rate=2048,
     max_cluster=8,
     early_launches=True,
 )
 KNOWN_ARCHS = (
-    _arch(75, _TURING, 64, 40, "T4 2080 Turing", async_copies=False),
+    _arch(75, _TURING, 64, 40, "T4 T4G 2080 2070 2060 Turing", async_copies=False),
     SM_80,
-    _arch(86, _AMPERE + _INT4, 99, 84, "A40 A10 A6000 3090 3080"),
-    _arch(89, _AMPERE + _INT4 + _FP8, 99, 142, "L40S L40 L4 4090 4080 Ada"),
+    _arch(
+        86,
+        _AMPERE + _INT4,
+        99,
+        84,
+        "A40 A10 A10G A16 A2 A6000 A5500 A5000 A4500 A4000 A2000 3090 3080 3070 3060 3050 Orin",
+    ),
+    _arch(89, _AMPERE + _INT4 + _FP8, 99, 142, "L40S L40 L20 L4 L2 4090 4080 4070 4060 4050 Ada"),
     SM_90,
-    _arch(100, _AMPERE, 227, 148, "B200 B100 GB200", half_rate=1024),
-    _arch(120, _AMPERE + _FP8, 99, 170, "5090 5080"),
+    _arch(100, _AMPERE, 227, 148, "B200 B100 B300 GB200 GB300 Thor Blackwell", half_rate=1024),
+    _arch(120, _AMPERE + _FP8, 99, 170, "5090 5080 5070 5060 5050 GB10 Spark PRO"),
 )
+_CAPABILITY_ATTRIBUTES = 75, 76  # cudaDevAttrComputeCapabilityMajor and Minor
+_RELATIVES = {86: (87, 88), 100: (101, 103, 110), 120: (121,)}  # that have no descriptor of their own
 ArchLike = GpuArch | str | int | float | None
 
 
@@ -137,12 +145,14 @@ def get_arch(spelling: ArchLike = None) -> GpuArch:
         return spelling
     if spelling is None:
         present = present_compute_capability() or SM_90.compute_capability
-        spelling = max((arch.compute_capability for arch in KNOWN_ARCHS if runs_on(arch, present)), default=present)
+        fitting = (arch.compute_capability for arch in KNOWN_ARCHS if runs_on(arch, present))
+        spelling = max(fitting, default=SM_90.compute_capability)
     text = str(spelling).strip().lower()
     number = re.fullmatch(r"(?:sm|compute)?[_-]?(\d+)\.?(\d)[af]?", text)
     words = set(re.split(r"[\s-]+", text))
-    for arch in KNOWN_ARCHS:
-        if number and int(number[1] + number[2]) == arch.compute_capability:
+    capability = number and int(number[1] + number[2])
+    for arch in reversed(KNOWN_ARCHS):  # an "RTX PRO 6000 Blackwell" is no B200
+        if capability in (arch.compute_capability, *_RELATIVES.get(arch.compute_capability, ())):
             return arch
         if words & {card.lower() for card in arch.cards}:
             return arch
@@ -157,11 +167,23 @@ def runs_on(arch: GpuArch, compute_capability: int) -> bool:
     return arch.compute_capability <= compute_capability
 
 
-def present_compute_capability() -> int | None:
-    """That of this process's current GPU, or None when CuPy is missing or sees no GPU."""
+def runs_machine_code_of(target: str, compute_capability: int) -> bool:
+    """If not, the driver must compile the PTX. Jetsons run no other GPU's machine code."""
+    own = int(re.sub(r"\D", "", target))
+    is_sibling = own // 10 == compute_capability // 10 and compute_capability not in (87, 101)
+    return own == compute_capability or (is_sibling and own < compute_capability)
+
+
+def present_compute_capability(number: int | None = None) -> int | None:
+    """By default that of the current GPU; None when CuPy is missing or sees no GPU. It creates no context."""
     try:
         import cupy
 
-        return int(cupy.cuda.Device().compute_capability) if cupy.cuda.is_available() else None
+        if not cupy.cuda.is_available():
+            return None
+        runtime = cupy.cuda.runtime
+        number = runtime.getDevice() if number is None else number
+        major, minor = (runtime.deviceGetAttribute(part, number) for part in _CAPABILITY_ATTRIBUTES)
+        return int(10 * major + minor)
     except (ImportError, RuntimeError):
         return None

@@ -212,9 +212,9 @@ def _plain(name: str, dtype: dace.typeclass, a: FragmentLayout, b: FragmentLayou
 
 
 @functools.cache
-def scalar(dtype: dace.typeclass, threads: int = WARP) -> MmaInstruction:
+def scalar(dtype: dace.typeclass, threads: int = WARP, rows: int = 0) -> MmaInstruction:
     """Serves every type on every GPU. Its accumulators lie as those of a tensor-core instruction of as many threads."""
-    m = threads // 2
+    m = rows or threads // 2
     a = FragmentLayout((m, 1), threads, _first_row(threads) + 8 * VALUE, 0, copies=4)
     b = FragmentLayout((1, 8), threads, 0, _PAIR, copies=threads // 4)
     return _plain(f"scalar.m{m}n8k1.{dtype.to_string()}", dtype, a, b, _accumulator(m, threads))
@@ -245,8 +245,8 @@ def instruction_named(name: str) -> MmaInstruction:
         return _BY_NAME[name]
     if found := re.fullmatch(r"(complex|bytes)\.(.+)", name):
         return (on_complex if found[1] == "complex" else on_bytes)(instruction_named(found[2]))
-    if found := re.fullmatch(r"scalar\.m(16|64)n8k1\.(\w+)", name):
-        return scalar(as_dtype(found[2]), 2 * int(found[1]))
+    if found := re.fullmatch(r"scalar\.m(8|16|64)n8k1\.(\w+)", name):
+        return scalar(as_dtype(found[2]), max(WARP, 2 * int(found[1])), int(found[1]))
     if found := re.fullmatch(r"streaming\.([AB])\.(k|across)\.(\d+)x(\d+)\.(\w+)", name):
         return streaming(as_dtype(found[5]), found[1], found[2], int(found[4]), int(found[3]))
     raise MmaError(

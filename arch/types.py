@@ -90,6 +90,11 @@ def holds(wide: dace.typeclass, narrow: dace.typeclass) -> bool:
     return float(inner.max) <= float(outer.max) and float(inner.smallest_subnormal) >= float(outer.smallest_subnormal)
 
 
+def can_leave_range(*operands: dace.typeclass) -> bool:
+    """Whether products of such values can overflow or underflow their sums. Those of float16 and fp8 cannot."""
+    return any(not is_integer(one) and holds(one, dace.bfloat16) for one in operands)
+
+
 def common_type(*types: dace.typeclass) -> dace.typeclass:
     """NumPy's promotion, from 32 bits up: what sums of these types are kept in."""
     stand_ins = dict.fromkeys(FLOAT8 + HALVES, np.float32) | dict.fromkeys(NIBBLES, np.int8)

@@ -1,5 +1,6 @@
 """Checking a compiled program against its plain function, run by NumPy in float64."""
 
+import copy
 import itertools
 import types
 
@@ -58,3 +59,18 @@ def check_call(run, oracle, arguments, tolerance=0):
             np.testing.assert_allclose(
                 widened(array), wanted, 0, tolerance * np.abs(wanted).max(initial=0), err_msg=key
             )
+
+
+def check_like_numpy(run, function, *arguments, rtol=0, atol=0, **named):
+    """Runs the plain function on copies, and compares shapes, types and values of all that comes back or is written."""
+    twins = copy.deepcopy((arguments, named))
+    with np.errstate(all="ignore"):
+        expected = function(*twins[0], **{name: one for name, one in twins[1].items() if not name.isupper()})
+    found = run(*arguments, **named)
+    results = zip(*(one if isinstance(one, tuple) else (one,) for one in (found, expected)), strict=True)
+    given = zip((*arguments, *named.values()), (*twins[0], *twins[1].values()), strict=True)
+    for place, (ours, numpys) in enumerate((*results, *given)):
+        if isinstance(numpys, np.ndarray | np.generic):
+            numpys = numpys.reshape(1) if np.shape(ours) == (1,) and not numpys.ndim else numpys  # as DaCe returns it
+            assert (ours.shape, ours.dtype) == (numpys.shape, numpys.dtype), f"value {place}"
+            np.testing.assert_allclose(widened(ours), widened(numpys), rtol, atol, err_msg=f"value {place}")

@@ -15,7 +15,7 @@ from sdfg_mma.expansions.direct import load_planes
 from sdfg_mma.expansions.epilogue import store_directly
 from sdfg_mma.expansions.kernel import K_BLOCK, Container, KernelBuilder
 from sdfg_mma.expansions.plan import Plan
-from sdfg_mma.expansions.sums import multiply, redo_doubtful
+from sdfg_mma.expansions.sums import finish_sums, multiply
 from sdfg_mma.nodes import AsyncCommit, AsyncWait, FragmentStore, IndexLoad, PatchCopy, ProductCheck, SmCount, WaveIndex
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.planning.chains import LONGEST_SIDE, ChainPlan, Link, Planes, Slot, moves_as_span
@@ -105,7 +105,7 @@ class _ChainBuilder(KernelBuilder):
                 unroll = 1 if self.tiling.promotes else steps if steps <= _MOST_UNROLLED else None
                 with self.loop(K_BLOCK, steps, unroll=unroll) as k_block:
                     self._multiply_step(link, sums, corner, k_block)
-                redo_doubtful(self, sums, corner)
+                finish_sums(self, sums, corner)
                 store_directly(self, sums, corner)
         self.synchronize(self._among)
 
@@ -202,7 +202,12 @@ class _ChainBuilder(KernelBuilder):
         fields: dict[str, Any] = {role: operands.get(role) for role in ("a", "b", "y", "addend")}
         fields["epilogue"] = work.epilogue and work.epilogue.with_operands(operands).substituted(places)
         product = dataclasses.replace(
-            self.plan.product, alpha=work.alpha, beta=work.beta, conjugated=work.conjugated, **fields
+            self.plan.product,
+            alpha=work.alpha,
+            beta=work.beta,
+            conjugated=work.conjugated,
+            scales=work.scales,
+            **fields,
         )
         return dataclasses.replace(self.plan, product=product, tiling=link.tiling)
 

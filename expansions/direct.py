@@ -4,7 +4,7 @@ from sdfg_mma.expansions.builder import GraphBuilder
 from sdfg_mma.expansions.epilogue import store_directly
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.plan import Plan
-from sdfg_mma.expansions.sums import multiply, redo_doubtful
+from sdfg_mma.expansions.sums import finish_sums, multiply
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.matrix import Matrix
@@ -13,6 +13,18 @@ from sdfg_mma.product.matrix import Matrix
 def launch_direct(host: GraphBuilder, plan: Plan) -> None:
     g = KernelBuilder(plan)
     compute_tile(g, g.symbol("block"))
+    g.launch_from(host, blocks=plan.tiles)
+
+
+def launch_without_product(host: GraphBuilder, plan: Plan) -> None:
+    """For alpha = 0: all that follows the sums, with zeros for them."""
+    g = KernelBuilder(plan, "no_product")
+    (tile_row, tile_column), (wave_row, wave_column) = (
+        g.tile_corner(g.symbol("block")),
+        g.wave_corner(g.wave_of_thread()),
+    )
+    corner = g.let("row", tile_row + wave_row), g.let("column", tile_column + wave_column)
+    store_directly(g, g.zeroed("accumulators"), corner)
     g.launch_from(host, blocks=plan.tiles)
 
 
@@ -26,7 +38,7 @@ def compute_tile(g: KernelBuilder, tile: Extent) -> None:
         depth = tiling.k_depth * k_block + k * k_step
         a, b = (load_planes(g, role, plan.window(role, *g.step_window(role, (row, column), depth))) for role in "AB")
         multiply(g, accumulators, a, b)
-    redo_doubtful(g, accumulators, (row, column))
+    finish_sums(g, accumulators, (row, column))
     store_directly(g, accumulators, (row, column))
 
 

@@ -9,7 +9,7 @@ from dace.symbolic import int_floor
 
 from sdfg_mma.arch.tiling import DIRECT, PIPELINED, SYMMETRIC, VECTOR, WARP_SPECIALIZED, MmaTiling
 from sdfg_mma.expansions.builder import GraphBuilder
-from sdfg_mma.expansions.direct import compute_tile, launch_direct
+from sdfg_mma.expansions.direct import compute_tile, launch_direct, launch_without_product
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.nibbles import as_bytes
 from sdfg_mma.expansions.parts import launch_sum_of_parts, part_bytes, with_partial_sums
@@ -40,7 +40,19 @@ def host_graph(plan: Plan, variants: Variants | None = None, remark: str = "") -
     """Launches the plan's kernel or a variant's. A direct one stands in where a tuned one cannot serve."""
     host, variants = GraphBuilder("mma_product", plan.product), variants or Variants((plan.tiling,))
     (check := _add_check(host, plan, variants)).remark = remark
-    plan = _with_signed_sizes(host, plan)
+    plan, alpha = _with_signed_sizes(host, plan), plan.product.alpha
+    if alpha.is_number and alpha != 0:
+        _launch_product(host, plan, variants, check)
+        return host.finish()
+    with host.branch("no_alpha", sympy.Eq(alpha, 0)):
+        launch_without_product(host, as_bytes(plan.with_tiling(_stand_in(plan))))
+    if alpha != 0:
+        with host.otherwise("alpha"):
+            _launch_product(host, plan, variants, check)
+    return host.finish()
+
+
+def _launch_product(host: GraphBuilder, plan: Plan, variants: Variants, check: ProductCheck) -> None:
     variant, parts = _choose(host, plan, variants)
     plan, claimed = with_partial_sums(host, plan, parts) if parts != 1 else (plan, 0)
     parts_to_add = host.assign(host.symbol("parts_to_add"), parts) if parts != 1 else parts
@@ -56,11 +68,10 @@ def host_graph(plan: Plan, variants: Variants | None = None, remark: str = "") -
             if sources.usable is sympy.false:
                 check.tilings = _stand_in(plan), *untuned.values()
                 check.workspace_bytes = _most_partial_bytes(plan, variants) if parts != 1 else 0
-                check.remark = "; ".join(filter(None, [remark, _NOT_PACKED]))
+                check.remark = "; ".join(filter(None, [check.remark, _NOT_PACKED]))
     if parts != 1:
         with host.branch("in_parts", parts_to_add > 1):
             launch_sum_of_parts(host, plan)
-    return host.finish()
 
 
 def block_graph(plan: Plan) -> tuple[dace.SDFG, str]:

@@ -128,6 +128,9 @@ def _apply_alpha_and_beta(g: KernelBuilder, sums: Fragments, corner: Pair, shape
     product = g.plan.product
     if product.alpha != 1:
         g.add(FragmentScale, "scale_by_alpha", operand="Y", factor=product.alpha, _fragments=sums, _result=sums)
+    if product.alpha == 0 or not product.alpha.is_number:  # a kernel that could not help reading A and B forgets them
+        with g.branch("no_alpha", sympy.Eq(product.alpha, 0)):
+            g.zero(sums)
     if product.addend is None:
         return
     # With beta = 0 the addend is not read, even if that only shows at run time.

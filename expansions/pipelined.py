@@ -12,7 +12,7 @@ from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.parts import store_part_or
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.expansions.ring import Ring, share_shape
-from sdfg_mma.expansions.sums import multiply, redo_doubtful
+from sdfg_mma.expansions.sums import finish_sums, multiply
 from sdfg_mma.nodes import AsyncCommit, AsyncWait, TileLoad
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.product.extents import Extent
@@ -42,7 +42,7 @@ def launch_pipelined(host: GraphBuilder, plan: Plan) -> None:
     pipeline.wait_for_copies(pending=0)
 
     corner = corner[0] + wave_corner[0], corner[1] + wave_corner[1]
-    redo_doubtful(g, accumulators, corner)
+    finish_sums(g, accumulators, corner)
     store_part_or(g, accumulators, corner, lambda: store_in_vectors(g, accumulators, corner, wave))
     g.launch_from(host, blocks=plan.tiles)
 

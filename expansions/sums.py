@@ -3,16 +3,19 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import sympy
 from dace.symbolic import bitwise_and
 
 from sdfg_mma.arch.instructions import scalar
 from sdfg_mma.arch.terms import Term
+from sdfg_mma.arch.types import can_leave_range, is_integer
 from sdfg_mma.expansions.kernel import KernelBuilder
-from sdfg_mma.nodes import FragmentDoubt, FragmentLaneSum, FragmentStore
+from sdfg_mma.nodes import FragmentDoubt, FragmentLaneSum, FragmentScale, FragmentStore
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.product.extents import Extent
+from sdfg_mma.product.forms import triangle_of
 from sdfg_mma.product.matrix import Matrix, Pair
 
 
@@ -37,19 +40,51 @@ def terms_by_component(g: KernelBuilder) -> list[tuple[int, list[Term]]]:
     return [(own, [term for term in g.tiling.terms if term.component == own]) for own in components]
 
 
-def redo_doubtful(g: KernelBuilder, sums: Fragments, corner: Pair) -> None:
-    """A thread whose sums met an Inf, a NaN or an extreme magnitude computes them again, with plain multiply-adds."""
-    if not g.tiling.splits:
+def finish_sums(g: KernelBuilder, sums: Fragments, corner: Pair) -> None:
+    """Applies the operands' scales. A thread whose sums may be wrong computes them again, with plain multiply-adds."""
+    scale_a, scale_b = scales = g.plan.product.scales
+    if may_be_wrong := _may_be_wrong(g):
+        doubtful = g.compute("doubtful", FragmentDoubt, operand="Y", scale_a=scale_a, scale_b=scale_b, _fragments=sums)
+    if scales != (1, 1):
+        g.add(FragmentScale, "scale_sums", operand="Y", factor=scale_a * scale_b, _fragments=sums, _result=sums)
+    if not may_be_wrong:
         return
-    doubtful, (rows, columns) = g.compute("doubtful", FragmentDoubt, operand="Y", _fragments=sums), g.tiling.wave_shape
-    with g.branch("doubtful", sympy.Ne(doubtful, 0)), g.issuing(scalar(sums.desc.dtype, g.instruction.threads)):
+    rows, columns = g.tiling.wave_shape
+    with (
+        g.branch("doubtful", sympy.Ne(doubtful, 0)),
+        g.issuing(scalar(sums.desc.dtype, g.instruction.threads, g.instruction.m)),
+    ):
         a = Fragments.whole(*g.fragments("a_values", "A", grid=(sums.grid[0], 1)))
         b = Fragments.whole(*g.fragments("b_values", "B", grid=(1, sums.grid[1])))
         g.zero(sums)
         with g.loop("depth", g.k_elements[1], start=g.k_elements[0], unroll=1) as k:
             g.load("A", a, g.plan.window("A", (corner[0], k), (rows, 1)))
             g.load("B", b, g.plan.window("B", (k, corner[1]), (1, columns)))
-            g.mma(sums, a, b, k_block=None)
+            multiply_plainly(g, sums, a, b, corner, k, k_block=None)
+
+
+def multiply_plainly(
+    g: KernelBuilder, sums: Fragments, a: Fragments, b: Fragments, corner: Pair, depth: Extent, **details: Any
+) -> None:
+    """Without tensor cores: each operand is scaled first, and the zeros beside a triangle meet no Inf or NaN."""
+    product = g.plan.product
+    for role, fragments, scale in zip("AB", (a, b), product.scales, strict=True):
+        if scale != 1:
+            g.add(FragmentScale, f"scale_{role}", operand=role, factor=scale, _fragments=fragments, _result=fragments)
+        if (triangle := triangle_of(product.operand(role))) and not triangle.mirrored:
+            details["triangle"] = ("lower" if triangle.lower else "upper") + "_b" * (role == "B")
+            details["diagonal"] = corner[0] - depth if role == "A" else depth - corner[1]
+    g.mma(sums, a, b, **details)
+
+
+def _may_be_wrong(g: KernelBuilder) -> bool:
+    """Splitting has a range, TMA lets some NaNs become Inf in TF32, and a triangle's zeros may meet an Inf."""
+    product, instruction = g.plan.product, g.tiling.instruction
+    if is_integer(instruction.accumulator_type):
+        return False
+    is_scaled_late = product.scales != (1, 1) and can_leave_range(product.a.dtype, product.b.dtype)
+    rounds_by_tma = instruction.reads_shared_memory and instruction.input_bits
+    return bool(g.tiling.splits or rounds_by_tma or g.plan.slope or is_scaled_late)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.parts import part_window
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.expansions.sums import summed_over_block
-from sdfg_mma.nodes import FragmentStore, FragmentTranspose
+from sdfg_mma.nodes import FragmentScale, FragmentStore, FragmentTranspose
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.planning.alignment import Aligned, alignment
 from sdfg_mma.product.extents import Extent
@@ -111,6 +111,8 @@ class _Tile:
         g = self.g
         fragments = Fragments.whole(*g.fragments("x_fragments", "B", grid=(count // g.instruction.k, 1)))
         g.load("B", fragments, g.plan.product.b.window((start, 0), (count, 1), (True, False)))
+        if (scale := g.plan.product.scales[1]) != 1:
+            g.add(FragmentScale, "scale_B", operand="B", factor=scale, _fragments=fragments, _result=fragments)
         return fragments
 
     def _add_product(

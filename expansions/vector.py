@@ -9,7 +9,7 @@ from sdfg_mma.expansions.epilogue import store_directly
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.parts import store_part_or
 from sdfg_mma.expansions.plan import Plan
-from sdfg_mma.expansions.sums import summed_over_block
+from sdfg_mma.expansions.sums import multiply_plainly, summed_over_block
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.planning.alignment import Aligned, alignment
 from sdfg_mma.product.extents import Extent
@@ -57,4 +57,4 @@ def _multiply_span(g: KernelBuilder, sums: Fragments, corner: Pair, start: Exten
             (at, shape), whole = g.step_window(role, corner, start + g.instruction.k * k_step), role in in_vectors
             window = g.plan.product.operand(role).window(at, shape) if whole else g.plan.window(role, at, shape)
             g.load(role, fragments[role], window, in_vectors=whole)
-        g.mma(sums, fragments["A"], fragments["B"])
+        multiply_plainly(g, sums, fragments["A"], fragments["B"], corner, start + g.instruction.k * k_step)

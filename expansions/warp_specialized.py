@@ -24,7 +24,7 @@ from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.parts import store_part_or
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.expansions.ring import ring_swizzle, share_shape
-from sdfg_mma.expansions.sums import redo_doubtful, terms_by_component
+from sdfg_mma.expansions.sums import finish_sums, terms_by_component
 from sdfg_mma.nodes import (
     AsyncCommit,
     AsyncFence,
@@ -88,7 +88,7 @@ def _consume(g: KernelBuilder, ring: BarrierRing, wave: Extent, y_map: dace.Meml
         sums = g.zeroed("accumulators")
         (_sum_block_by_block if g.tiling.promotes else _sum_in_flight)(g, ring, sums, wave_corner, wave)
         corner = row + wave_corner[0], column + wave_corner[1]
-        redo_doubtful(g, sums, corner)
+        finish_sums(g, sums, corner)
         if y_map is None:
             store_part_or(g, sums, corner, lambda: store_in_vectors(g, sums, corner, wave))
         else:
@@ -193,5 +193,6 @@ def _tensor_map(
     g.receive(name, desc)
     axis, memlet = matrix.layout.contiguous_axis, dace.Memlet(f"{name}[0]")
     details = {"contiguous_axis": axis, "box_lines": box[1 - axis], "swizzle": swizzle}
+    details["to_tf32"] = role != "Y" and bool(g.instruction.input_bits)
     host.add(TensorMapEncode, f"encode_{role}", operand=role, _matrix=matrix, _result=memlet, **details)
     return memlet

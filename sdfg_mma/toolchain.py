@@ -1,5 +1,6 @@
-"""Where the CUDA tools are. An nvcc on PATH is preferred to the wheels'."""
+"""Where the CUDA tools are. An nvcc on PATH is preferred to the wheels', unless it is too old for some GPU."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -13,6 +14,8 @@ from pathlib import Path
 from sdfg_mma.errors import MissingTool, MmaError, ToolFailure
 
 INSTALL_THE_EXTRA = 'install the extra, `pip install ".[cuda13]"` in a clone of sdfg_mma'
+_OF_THE_TOOLKIT = ("nvcc", "cuobjdump", "nvdisasm")
+_FIRST_RELEASES = {0: (12, 0), 89: (12, 4), 90: (12, 0), 100: (12, 8)}  # from each compute capability on
 _REMEDIES = {
     "nvcc": f"{INSTALL_THE_EXTRA}, or put a CUDA toolkit's nvcc on PATH",
     "g++": "install a C++20 compiler, such as Debian's package g++",
@@ -23,12 +26,25 @@ _REMEDIES = {
 
 def find_tool(name: str) -> Path:
     """The program `name`, from PATH, the NVIDIA wheels or this interpreter's scripts."""
+    if name in _OF_THE_TOOLKIT and (own := _in_newer_wheel(name)):
+        return own
     in_scripts = shutil.which(name, path=sysconfig.get_path("scripts"))
     preferred = name == "cmake" and in_scripts  # a build too takes the one that DaCe installs
     in_wheels = (str(file) for file in _in_wheels(f"bin/{name}") if file.is_file())
     if found := preferred or shutil.which(name) or next(in_wheels, None) or in_scripts:
         return Path(found)
     raise MissingTool(f"{name} was not found: {_REMEDIES.get(name, INSTALL_THE_EXTRA)}.")
+
+
+def check_can_build(target: str) -> None:
+    """`target` is as in "90a"."""
+    number = int(re.sub(r"\D", "", target))
+    needed = _FIRST_RELEASES[max(first for first in _FIRST_RELEASES if first <= number)]
+    if (release := cuda_release()) < needed:
+        found, wanted = ("{}.{}".format(*one) for one in (release, needed))
+        raise MissingTool(
+            f"{find_tool('nvcc')} is of CUDA {found}, and sm_{target} needs {wanted}: {INSTALL_THE_EXTRA}."
+        )
 
 
 def toolkit_root() -> Path:
@@ -96,6 +112,12 @@ def run_tool(name: str, *arguments: str | Path) -> str:
     return done.stdout + done.stderr
 
 
+def _in_newer_wheel(name: str) -> Path | None:
+    on_path, compilers, tools = shutil.which("nvcc"), _in_wheels("bin/nvcc"), _in_wheels(f"bin/{name}")
+    is_old = on_path and compilers and _release_of(Path(on_path)) < max(_FIRST_RELEASES.values())
+    return tools[-1] if is_old and tools else None
+
+
 @functools.cache
 def _root_of(nvcc: Path) -> Path:
     # The nvcc on PATH may be a wrapper script, so ask it where it lives.
@@ -108,9 +130,12 @@ def _root_of(nvcc: Path) -> Path:
 
 @functools.cache
 def _release_of(nvcc: Path) -> tuple[int, int]:
-    if not (found := re.search(r"release (\d+)\.(\d+)", run_tool("nvcc", "--version"))):
-        raise MmaError(f"{nvcc} does not tell its release: {_REMEDIES['nvcc']}.")
-    return int(found[1]), int(found[2])
+    """(0, 0) for one that does not start."""
+    with contextlib.suppress(OSError):
+        banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
+        if found := re.search(r"release (\d+)\.(\d+)", banner):
+            return int(found[1]), int(found[2])
+    return 0, 0
 
 
 def _in_wheels(pattern: str) -> list[Path]:

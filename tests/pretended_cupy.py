@@ -5,7 +5,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from sdfg_mma import get_arch
 from sdfg_mma.emulator.host.stand_in import STAND_INS
+
+
+def _attributes(compute_capability):
+    return {75: compute_capability // 10, 76: compute_capability % 10, 97: get_arch(compute_capability).shared_bytes}
 
 
 class PretendedCupy:
@@ -21,7 +26,6 @@ class PretendedCupy:
         class Device:
             def __init__(self, number=None):
                 self.id = context.current_gpu if number is None else number
-                self.compute_capability = str(compute_capabilities[self.id])
 
             def __enter__(self):
                 self._before, context.current_gpu = context.current_gpu, self.id
@@ -41,6 +45,8 @@ class PretendedCupy:
             getDevice=lambda: context.current_gpu,
             getDeviceCount=lambda: len(compute_capabilities),
             getDeviceProperties=lambda number: {"name": f"card {number}".encode()},
+            setDevice=lambda number: setattr(context, "current_gpu", number),
+            deviceGetAttribute=lambda attribute, number: _attributes(compute_capabilities[number])[attribute],
             memcpyAsync=self._copy,
             streamSynchronize=lambda stream: self._note("wait"),
             memcpyDefault=4,
@@ -50,6 +56,7 @@ class PretendedCupy:
         self.cuda = SimpleNamespace(
             Device=Device,
             runtime=runtime,
+            driver=SimpleNamespace(ctxGetCurrent=runtime.getDevice, ctxSetCurrent=runtime.setDevice),
             is_available=lambda: True,
             alloc=self._allocate,
             get_current_stream=lambda: self._note("stream") or SimpleNamespace(ptr=self.stream),

@@ -128,3 +128,17 @@ def test_a_tiling_is_a_value_that_needs_only_its_instruction(instruction):
     tiling = MmaTiling(instruction=instruction)
     tiling.check("sm_90")
     assert {MmaTiling.from_json(tiling.to_json()), dataclasses.replace(tiling)} == {tiling}
+
+
+NAMES = {
+    "sm_86": ["sm_87", "A10G", "RTX A5000", "NVIDIA GeForce RTX 3070"],
+    "sm_89": ["L20", "RTX 4070", "RTX 6000 Ada Generation"],
+    "sm_90": ["H20"],
+    "sm_100": ["sm_103", "sm_110", "B300", "Blackwell"],
+    "sm_120": ["sm_121", "GB10", "RTX PRO 6000 Blackwell"],
+}
+
+
+@pytest.mark.parametrize("arch", NAMES)
+def test_current_cards_and_numbers_can_be_named(arch):
+    assert {get_arch(name).name for name in NAMES[arch]} == {arch}

@@ -270,3 +270,12 @@ def test_a_change_in_a_users_header_is_seen(tmp_path):
         else:
             with pytest.raises(MmaError, match="the header has changed"):
                 compiled(sdfg, **DIRECT)
+
+
+@pytest.mark.parametrize(("rows", "written"), [("(n + 1) / 2", 3), ("n / 2 * 2", 4)])
+def test_a_division_on_an_edge_keeps_its_meaning_when_the_graph_is_saved(rows, written):
+    sdfg_mma.optimize(optimized := first_rows(rows), "sm_80", **DIRECT)
+    for sdfg in (optimized, *[first_rows(rows)] * (written == 3)):  # of the other, DaCe's own file keeps no trace
+        a, c = np.ones((8, 8), np.float16), np.zeros((8, 8), np.float16)
+        compiled(dace.SDFG.from_json(sdfg.to_json()), **DIRECT)(A=a, B=a, C=c, n=5)
+        assert c.any(axis=1).sum() == written

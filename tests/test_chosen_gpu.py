@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from types import SimpleNamespace
 
 import dace
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from pretended_cupy import PretendedCupy
 
 import sdfg_mma
+from cases.programs import PROGRAMS
 from sdfg_mma import MmaError
 from sdfg_mma.emulator.host.stand_in import STAND_INS
 from sdfg_mma.runtime.emulated_device import EmulatedDevice
@@ -87,3 +89,76 @@ def test_the_emulator_is_honoured_beside_a_gpu(monkeypatch):
 def test_a_gpu_that_does_not_exist_is_refused(cupy, device, complaint):
     with pytest.raises(MmaError, match=complaint):
         sdfg_mma.compile(square, device=device)
+
+
+@dace.program
+def with_temporary(A: dace.float16[128, 128], B: dace.float16[128, 128]):
+    A[:] = A @ B
+    B[:] = B[::-1] + 1
+
+
+@pytest.fixture
+def context(monkeypatch):
+    for name in ("captures", "stream_ids"):
+        monkeypatch.setattr(STAND_INS.context, name, {})
+    monkeypatch.setattr(STAND_INS.context, "free_bytes", None)
+    return STAND_INS.context
+
+
+def allocations_of(call, cupy):
+    before = cupy.counters.allocations
+    call()
+    return cupy.counters.allocations - before
+
+
+def test_workspace_is_kept_by_stream_and_capture_and_not_by_handle(cupy, context):
+    call = sdfg_mma.compile(with_temporary, device="gpu").prepare(cupy.asarray(A), cupy.asarray(B))
+    stream = cupy.new_stream()
+    call()
+    held = len(context.allocations)
+    assert allocations_of(call, cupy) == 0
+    context.stream_ids[stream] = 7  # the stream has died, and another has got its handle
+    assert allocations_of(call, cupy) > 0 and len(context.allocations) == held
+    for capture in (1, 2):
+        context.captures[stream] = capture
+        assert allocations_of(call, cupy) > 0 and allocations_of(call, cupy) == 0
+    context.captures.clear()
+
+
+def test_a_first_call_and_a_collection_may_fall_into_a_capture(cupy, context):
+    run, held = sdfg_mma.compile(with_temporary, device="gpu"), len(context.allocations)
+    context.captures[cupy.new_stream()] = 1
+    run(cupy.asarray(A), cupy.asarray(B))
+    assert len(context.allocations) > held
+    del run
+    gc.collect()
+    assert len(context.allocations) <= held and context.capture_mode == 0
+
+
+def test_running_out_of_memory_launches_nothing_and_leaves_no_error_behind(cupy, context, capfd):
+    run, a, b = sdfg_mma.compile(with_temporary, device="gpu"), cupy.asarray(A), cupy.asarray(B)
+    context.free_bytes = 1024
+    with pytest.raises(MmaError):
+        run(a, b)
+    assert "free some GPU memory" in capfd.readouterr().err
+    assert (cupy.counters.launches, context.last_error) == (0, 0)
+    context.free_bytes = None
+    run(a, b)
+    assert (a.host == A @ B).all() and (b.host == B[::-1] + 1).all()
+
+
+@pytest.mark.parametrize("cupy", [(86, 86)], indirect=True)
+def test_code_that_needs_more_shared_memory_is_refused_before_it_runs(cupy):
+    for arch, device in (("sm_80", "gpu"), ("sm_86", "emulator")):
+        sdfg_mma.optimize(sdfg := PROGRAMS["mm"].to_sdfg(), "sm_80")
+        with pytest.raises(MmaError, match=r"takes \d+ bytes of shared memory, and this GPU has 101376"):
+            sdfg_mma.compile(sdfg, arch, device)
+
+
+@pytest.mark.parametrize(
+    ("target", "present", "fits"), [("80", 80, True), ("80", 89, True), ("80", 90, False), ("86", 87, False)]
+)
+def test_a_gpu_of_another_family_gets_ptx(target, present, fits):
+    build = SimpleNamespace(ptx=lambda code: "ptx", assemble=lambda *_: SimpleNamespace(cubin=b"cubin"))
+    image = Gpu.image(SimpleNamespace(_capability=present), build, SimpleNamespace(target=target, name=""))
+    assert image == (b"cubin" if fits else b"ptx")

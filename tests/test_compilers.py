@@ -1,5 +1,6 @@
 """The quick ways to compile give what DaCe's whole runtime gives under nvcc and g++, or else nothing."""
 
+import os
 import re
 
 import pytest
@@ -7,7 +8,8 @@ import pytest
 from sdfg_mma import toolchain
 from sdfg_mma.building import device_compiler, headers, nvrtc
 from sdfg_mma.cache import Cache, key_of
-from sdfg_mma.errors import ToolFailure
+from sdfg_mma.errors import MissingTool, ToolFailure
+from sdfg_mma.runtime.diagnosis import diagnose
 
 REALS = ("dace::float16", "float", "double")
 UNARY = "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sinh cosh tanh asin acos atan asinh acosh atanh floor ceil trunc"
@@ -74,3 +76,24 @@ def test_the_hosts_excerpt_computes_nothing_but_sizes(text, tmp_path):
     else:
         with pytest.raises(ToolFailure, match=r"host\.cpp:4:\d+: error"):
             toolchain.run_tool(*command)
+
+
+@pytest.fixture
+def old_nvcc(tmp_path, monkeypatch):
+    (script := tmp_path / "nvcc").write_text("#!/bin/sh\necho 'Cuda compilation tools, release 12.2, V12.2.140'\n")
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    return script
+
+
+def test_an_old_nvcc_on_the_path_does_not_hide_the_wheels(old_nvcc):
+    assert all("site-packages" in str(toolchain.find_tool(name)) for name in ("nvcc", "cuobjdump"))
+    toolchain.check_can_build("120")
+
+
+def test_doctor_and_the_build_agree_on_what_an_old_nvcc_cannot_do(old_nvcc, monkeypatch):
+    monkeypatch.setattr(toolchain, "_in_wheels", lambda pattern: [])
+    with pytest.raises(MissingTool, match=r"CUDA 12.2, and sm_120 needs 12.8"):
+        device_compiler.translate("// never built", "120", "", Cache())
+    (targets,) = (finding.detail for finding in diagnose() if finding.subject == "targets")
+    assert targets == "sm_75, sm_80, sm_86, sm_90"

@@ -111,7 +111,7 @@ def test_the_wheels_compiler_serves_concurrent_builds_and_damaged_ones_are_redon
 
 
 NO_COMPILER = """
-import runpy, sys
+import runpy, sys, types
 def refuse(event, arguments):
     if event == "subprocess.Popen" or (event == "ctypes.dlopen" and "nvrtc" in str(arguments[0])):
         raise SystemExit(f"started {arguments}")
@@ -120,7 +120,8 @@ sys.addaudithook(refuse)
 model = runpy.run_path("model.py", run_name="__main__")
 from sdfg_mma.runtime.gpu_device import Gpu
 build = sdfg_mma.compile(model["layer"], "sm_90", "emulator", symbols={"M": 40})._build
-print(*(Gpu.image(None, build, build.code(slot))[1:4].decode() for slot in range(len(build.recipe.slots))))
+gpu = types.SimpleNamespace(_capability=90)
+print(*(Gpu.image(gpu, build, build.code(slot))[1:4].decode() for slot in range(len(build.recipe.slots))))
 """
 
 

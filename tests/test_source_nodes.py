@@ -269,3 +269,23 @@ def test_a_structures_member_is_left_alone():
 def test_batches_that_disagree():
     with pytest.raises(MmaError, match="extents differ"):
         sdfg_mma.optimize(product_graph(shapes=((3, M, K), (2, K, N), (3, M, N)))[0])
+
+
+def test_the_librarys_default_keeps_a_batched_transpose(monkeypatch):
+    (node := MatMul("batched")).transA = True
+    sdfg, _ = product_graph(node, shapes=((2, 4, 4),) * 3, types=("float64",) * 3)
+    monkeypatch.setattr(blas, "default_implementation", "MMA")
+    sdfg.expand_library_nodes()
+    a, b, c = np.random.default_rng(0).integers(-3, 4, (3, 2, 4, 4)).astype(float)
+    sdfg_mma.compile(sdfg, device="emulator")(a, b, c)
+    np.testing.assert_array_equal(c, a.transpose(0, 2, 1) @ b)
+
+
+def test_a_compute_type_is_honoured_and_a_partial_gemv_refused():
+    (gemm := blas.Gemm("gemm")).compute_type = "CUBLAS_COMPUTE_64F"
+    (entry,) = sdfg_mma.optimize(product_graph(gemm, shapes=((16, 16),) * 3, types=("float32",) * 3)[0], "sm_80")
+    assert entry.instruction.accumulator_type == dace.float64
+    (gemv := blas.Gemv("gemv")).m = 4
+    arrays = {"A": ((8, 6), "float64"), "x": ((6,), "float64"), "y": ((8,), "float64")}
+    (entry,) = sdfg_mma.optimize(graph_of(arrays, [(gemv, {"_A": "A", "_x": "x"}, {"_y": "y"})]))
+    assert "its m is 4" in entry.reason

@@ -28,6 +28,7 @@ LAYERS = [
     "expansions",
     "fusion",
     "passes",
+    "frontend",
     "building",
     "runtime",
     "blas",

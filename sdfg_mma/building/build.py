@@ -47,6 +47,7 @@ class Recipe:
     report: Report
     host: HostCode
     slots: list[Slot]
+    shared_bytes: int  # the most that one of our kernels takes
 
 
 class Build:
@@ -148,15 +149,21 @@ def _recipe(sdfg: dace.SDFG, options: Options, expand: Callable[[dace.SDFG, Opti
     if came_with_kernels:  # which the user may have changed
         check(sdfg)
     whole, detached = FrozenGraph(sdfg), detach_kernels(sdfg)
+    shared_bytes = max((_shared_bytes(kernel.graph) for kernel in detached), default=0)
     urgent = _cheapest_for_users_code([kernel.graph for kernel in detached])
     slots = [
         Slot(FrozenGraph(one.graph), one.target, one.arguments, is_ours=True, is_urgent=one.graph in urgent)
         for one in detached
     ]
     host_graph = FrozenGraph(sdfg)
-    host, kernels = lower_host(sdfg, options.arch, len(slots))
+    host, kernels = lower_host(sdfg, options, len(slots))
     slots += [Slot(code, code.target, code.parameters, is_ours=False, is_urgent=True) for code in kernels]
-    return Recipe(graph=whole, host_graph=host_graph, report=report, host=host, slots=slots)
+    return Recipe(graph=whole, host_graph=host_graph, report=report, host=host, slots=slots, shared_bytes=shared_bytes)
+
+
+def _shared_bytes(kernel: dace.SDFG) -> int:
+    own = (desc for _, _, desc in kernel.arrays_recursive() if desc.transient and not isinstance(desc, dace.data.View))
+    return sum(int(desc.total_size) * desc.dtype.bytes for desc in own if desc.storage == dace.StorageType.GPU_Shared)
 
 
 def _cheapest_for_users_code(kernels: list[dace.SDFG]) -> list[dace.SDFG]:

@@ -31,7 +31,10 @@ def split_cuda_file(code: str, target: str, first_slot: int) -> tuple[str, list[
     prelude, host, kernels = header + parts["device_functions"], parts["rest"], list[KernelCode]()
     for found in _KERNEL.finditer(parts["rest"]):
         name, slot = found["name"], first_slot + len(kernels)
-        launch = f"sdfg_mma::launch_module(__state->mma_modules, {slot}, 1,"
+        # After an error, such as a lack of memory, the kernel's pointers may be null.
+        launch = (
+            f"__state->gpu_context->lasterror ? cudaSuccess : sdfg_mma::launch_module(__state->mma_modules, {slot}, 1,"
+        )
         host = host.replace(found[0], "").replace(f"cudaLaunchKernel((void*){name},", launch)
         parameters = tuple(re.findall(r"(\w+)\s*(?:,(?![^<>]*>)|$)", found["parameters"]))
         kernels.append(

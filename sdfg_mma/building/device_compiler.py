@@ -45,6 +45,7 @@ def disassemble(cubin: bytes, cache: Cache) -> str:
 
 def _translate(source: str, target: str, flags: str) -> str:
     """The fastest way that takes it: NVRTC, nvcc with a part of DaCe's headers, or nvcc with them all."""
+    toolchain.check_can_build(target)
     options = ["-std=c++20", f"-arch=compute_{target}", NO_CONTRACTION, "-DWITH_CUDA", "-DNDEBUG"]
     whole = [f"-I{folder}" for folder in (headers.OURS, headers.DACE)]
     part = [f"-I{headers.DEVICE_EXCERPT}", *whole]

@@ -14,14 +14,15 @@ from dace.codegen.exceptions import CodegenError
 from dace.libraries.standard import environments as standard
 from dace.sdfg.validation import InvalidSDFGError
 
-from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.building.cuda_file import split_cuda_file
 from sdfg_mma.codegen.environments import MmaDevice, MmaHost, MmaModules
-from sdfg_mma.codegen.internals import on_current_gpu
+from sdfg_mma.codegen.internals import on_current_gpu, without_wait_at_exit
 from sdfg_mma.codegen.kernel_code import KernelCode, KernelFile
 from sdfg_mma.errors import MmaError
 from sdfg_mma.passes.grids import fit_grids
+from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.streams import borrow_temporaries, drop_host_waits
+from sdfg_mma.passes.wide import with_wide_counters
 
 PROGRAM = "program"  # the name of every host graph, so that equal ones give equal code
 _NEED_NO_CMAKE = {one.full_class_path() for one in (MmaDevice, MmaHost, MmaModules, standard.CPU, standard.CUDA)}
@@ -31,7 +32,9 @@ _CMAKE_SETTINGS = (
 )
 _BINDING = f"""
 DACE_EXPORTED void sdfg_mma_bind({PROGRAM}_state_t *__state, void *modules) {{ __state->mma_modules = modules; }}
+DACE_EXPORTED int sdfg_mma_exchange_capture_mode(int mode) {{ return sdfg_mma::exchange_capture_mode(mode); }}
 """
+_COPY = re.compile(r"^ *(?=(?:DACE_GPU_CHECK\()?cudaMem(?:cpy|set).*(?:__dace_current_stream|__state))", re.MULTILINE)
 _one_at_a_time = threading.RLock()
 
 
@@ -89,7 +92,7 @@ def lower_kernel(graph: dace.SDFG, program: str) -> KernelCode:
     return dataclasses.replace(code, name=name, definition=definition, shared_bytes=int(code.shared_bytes))
 
 
-def lower_host(sdfg: dace.SDFG, arch: GpuArch, first_slot: int) -> tuple[HostCode, list[KernelCode]]:
+def lower_host(sdfg: dace.SDFG, options: Options, first_slot: int) -> tuple[HostCode, list[KernelCode]]:
     """Uses the graph up. Also returns DaCe's own kernels, which take the slots from `first_slot` on."""
     check(sdfg)
     with _generating(sdfg.name):
@@ -102,16 +105,20 @@ def lower_host(sdfg: dace.SDFG, arch: GpuArch, first_slot: int) -> tuple[HostCod
     (header,) = (code.clean_code for code in objects if code.title == "CallHeader")
     environments = sorted({name for code in objects for name in code.environments})
     codes = {code.title: code.clean_code for code in objects if code.linkable}
+    if options.wide:
+        codes = {title: with_wide_counters(code) for title, code in codes.items()}
     codes["Frame"] = (
         codes["Frame"].replace('#include "../../include/hash.h"', f'#define __HASH_{PROGRAM} ""') + _BINDING
     )
+    # After an error, such as a lack of memory, a copy's pointers may be null.
+    codes["Frame"] = _COPY.sub(r"\g<0>if (!__state->gpu_context->lasterror) ", codes["Frame"])
     needs_cmake = not (codes.keys() <= {"Frame", "CUDA"} and _NEED_NO_CMAKE.issuperset(environments))
     needs_cmake |= bool(changed_settings()) or _adds_code(sdfg, "frame")
     kernels: list[KernelCode] = []
     if "CUDA" in codes:
-        codes["CUDA"] = on_current_gpu(codes["CUDA"])
+        codes["CUDA"] = without_wait_at_exit(on_current_gpu(codes["CUDA"]))
         is_separable = not _adds_code(sdfg, "cuda") and not any(map(_has_device_headers, environments))
-        if is_separable and (parts := split_cuda_file(codes["CUDA"], arch.target, first_slot)):
+        if is_separable and (parts := split_cuda_file(codes["CUDA"], options.arch.target, first_slot)):
             # An empty file stays, for which CMake sets CUDA up.
             codes["Frame"], codes["CUDA"], kernels = codes["Frame"] + parts[0], "", parts[1]
         else:
@@ -174,4 +181,4 @@ def _source_file(code: Any, text: str) -> SourceFile:
 
 def _parameters(header: str, function: str) -> list[str]:
     (declared,) = re.findall(rf"{function}\((.*)\);", header)
-    return re.findall(r"(\w+)\s*(?:,|$)", declared)
+    return re.findall(r"(\w+)\s*(?:,|$)", re.sub(r"\(\*(\w+)\)\([^)]*\)", r" \1", declared))  # callbacks too

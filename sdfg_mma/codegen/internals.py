@@ -1,12 +1,16 @@
 """Every private name of DaCe's that we rely on; a test holds each."""
 
 import functools
+import types
+from collections.abc import Callable
 from typing import Any
 
 import dace
 import sympy
 from dace import library
 from dace.codegen import common
+
+from sdfg_mma.errors import MmaError
 
 DYNAMIC_SHARED_MEMORY = "__dace_dynsmem_extern"
 _WITHOUT_MEANING = {
@@ -39,7 +43,31 @@ def name_in_kernel(frame: Any, sdfg: dace.SDFG, name: str) -> str:
 
 def on_current_gpu(cuda_source: str) -> str:
     """DaCe's initialization selects GPU 0, and has no setting for another."""
-    return cuda_source.replace("const int __dace_device = 0;", "int __dace_device = 0; cudaGetDevice(&__dace_device);")
+    return _replaced(
+        cuda_source, "const int __dace_device = 0;", "int __dace_device = 0; cudaGetDevice(&__dace_device);"
+    )
+
+
+def without_wait_at_exit(cuda_source: str) -> str:
+    """A program may be collected while a CUDA graph is being captured, which waiting for the device would break."""
+    return _replaced(cuda_source, "__err = static_cast<int>(cudaDeviceSynchronize());", ";")
+
+
+def rebound(function: Callable[..., Any], **names: Any) -> Callable[..., Any]:
+    """A twin of a function of DaCe's, in which these global names mean something else. DaCe's own stays as it is."""
+    if missing := names.keys() - set(function.__code__.co_names):
+        raise _changed(f"{min(missing)} in {function.__qualname__}")
+    return types.FunctionType(function.__code__, function.__globals__ | names, None, function.__defaults__)
+
+
+def _replaced(code: str, old: str, new: str) -> str:
+    if old not in code:
+        raise _changed(f"`{old}` in its CUDA file")
+    return code.replace(old, new)
+
+
+def _changed(what: str) -> MmaError:
+    return MmaError(f"DaCe {dace.__version__} has no {what}: install the version that sdfg_mma requires.")
 
 
 def library_defaults() -> dict[str, str]:

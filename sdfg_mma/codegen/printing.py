@@ -27,6 +27,8 @@ class _IntegerPrinter(DaceSympyPrinter):
         # SymPy 1.14 turns (c * (x % m)) % n into (c * (x % m) ** 2) % n. No position of ours holds such a square.
         if isinstance(power.base, sympy.Mod) and all(one.name[0] == "_" for one in power.free_symbols):
             raise MmaError(f"SymPy has squared the remainder in {power}; take remainders of sums only.")
+        if not power.exp.is_number and power.base.is_integer and power.exp.is_integer:
+            return f"integer_power({self._print(power.base)}, {self._print(power.exp)})"
         return str(super()._print_Pow(power))
 
 
@@ -47,6 +49,9 @@ class _FactorPrinter(_IntegerPrinter):
         widest = dace.int64 if is_integer(dtype) else dace.complex128 if is_complex(dtype) else dace.float64
         self.widest = widest.ctype if cpp else f"dace.{widest.to_string()}"
         super().__init__(f"{self.widest}({{}})", cpp=cpp)
+
+    def _print_Pow(self, power: sympy.Pow) -> str:
+        return str(super(_IntegerPrinter, self)._print_Pow(power))
 
     def _print_ImaginaryUnit(self, unit: sympy.Expr) -> str:
         return f"{self.widest}(0, 1)"

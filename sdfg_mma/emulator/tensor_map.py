@@ -13,7 +13,7 @@ ALIGNMENT = 64
 MAX_RANK = 5
 # By CUtensorMapDataType. The first six are integers, and the last two round to tf32 as they load.
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)
-_FIRST_FLOAT_TYPE, _FIRST_CONVERTING_TYPE = 6, 10
+_FIRST_FLOAT_TYPE, _FIRST_CONVERTING_TYPE, _TF32 = 6, 10, 11
 _MAGIC = b"TENSRMAP"
 # Bytes 8 to 15 stay unused, because some host code clears a bit there.
 _ENCODING = struct.Struct("<8s8xQ5Q4Q5H5B4B")
@@ -37,12 +37,17 @@ class TensorMap:
         return _ELEMENT_BYTES[self.data_type]
 
     @property
+    def rounds_to_tf32(self) -> bool:
+        return self.data_type == _TF32
+
+    @property
     def swizzle_bytes(self) -> int:
         return 16 << self.swizzle if self.swizzle else 0
 
     def check(self) -> None:
         _require(self.data_type < len(_ELEMENT_BYTES), f"data type {self.data_type} does not exist on sm_90")
-        _require(self.data_type < _FIRST_CONVERTING_TYPE, f"the emulator lacks data type {self.data_type}")
+        is_known = self.data_type < _FIRST_CONVERTING_TYPE or self.rounds_to_tf32
+        _require(is_known, f"the emulator lacks data type {self.data_type}")
         _require(self.swizzle <= 3, f"swizzle mode {self.swizzle} does not exist on sm_90")
         _require(self.address % 16 == 0, f"the global address {self.address:#x} must be a multiple of 16")
         _require(all(0 < n <= 2**32 for n in self.extents), f"extents {self.extents} must be from 1 to 2^32")

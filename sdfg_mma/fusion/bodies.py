@@ -21,7 +21,7 @@ from sdfg_mma.fusion.statements import ProductStatement
 from sdfg_mma.fusion.states import straightened
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.elementwise import position
-from sdfg_mma.product.extents import exact, provably_equal, substitute, symbols_of
+from sdfg_mma.product.extents import exact, forwards, provably_equal, substitute, symbols_of
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.reading import tensor_at
 from sdfg_mma.product.scopes import is_view
@@ -70,8 +70,8 @@ def chain_of_loop(loop: LoopRegion, uses: Uses) -> Chain:
     start, last, step = map(exact, bounds)
     if not step.is_Integer or (step > 0) != ("<" in loop.loop_condition.as_string):
         raise Unfusable("it is no plain counting loop")
-    if step == -1:
-        start, last, step = last, start, -step
+    if step < 0:
+        start, last, step = forwards(start, last, step)
     axes = {loop.loop_variable: Axis(start, last, step, uses.sdfg.symbols.get(loop.loop_variable, dace.int64))}
     changing = {loop.loop_variable, *(name for edge in loop.edges() for name in edge.data.assignments)}
     if any(

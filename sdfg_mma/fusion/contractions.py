@@ -64,11 +64,16 @@ class Recognition:
         (result,), (a, b), (left, right) = self.statement.results, self.term.tensors, self.term.conjugated
         if len(result.own_indices) > 1 and result.own_indices[-1] not in b.indices:
             a, b, left, right = b, a, right, left  # so that the result is row-major
-        factors, sums = (self.term.factor, sympy.Integer(adds)), common_type(a.dtype, b.dtype, result.dtype)
+        factors, sums = (sympy.S.One, sympy.Integer(adds)), common_type(a.dtype, b.dtype, result.dtype)
         addend, debuginfo = self.before if adds else None, self.statement.nodes[0].debuginfo
         work = Contraction(
             self.statement.label, a, b, result, addend, *factors, sums, debuginfo, {}, conjugated=(left, right)
         )
+        if left and right:
+            work = dataclasses.replace(work, alpha=self.term.factor)
+        else:  # on an operand that is not conjugated
+            scales = self.term.factor, sympy.S.One
+            work = dataclasses.replace(work, scales=scales[::-1] if left else scales)
         return FusedProduct.add(self.scope.state, work.noting("contraction", REORDERS))
 
     def _add_einsum(self, adds: bool) -> nodes.Node:

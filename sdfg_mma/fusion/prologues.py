@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 
-from sdfg_mma.arch.types import holds, is_integer
+import sympy
+
+from sdfg_mma.arch.types import can_leave_range, holds, is_complex, is_integer
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.monomials import monomial_of
 from sdfg_mma.fusion.scope import Unfusable
@@ -60,11 +62,19 @@ def _folded(flow: Flow, product: ProductStatement, role: str, producer: MapState
         raise Unfusable(f"it scales a {work.triangles[side]} matrix; pass alpha instead")
     if any(flags[id(scalar)] for scalar in scalars):
         raise Unfusable("it conjugates a complex factor")
+    is_wide = can_leave_range(source.dtype, work.tensors["ba"[side]].dtype)
+    if scalars and is_wide:
+        raise Unfusable(f"its factor {scalars[0].name} is no argument of the program, and the sums might overflow")
+    # A kernel scales an operand before it conjugates it.
+    scales, conjugates_scale = list(work.scales), flags[id(source)] and not _is_real(term.factor * work.scales[side])
+    if conjugates_scale or (term.factor.free_symbols and scales[side if is_wide else 1 - side].free_symbols):
+        raise Unfusable("its factor meets a conjugation, or another factor with which it might overflow")
+    scales[side] *= term.factor
     for tensor in term.tensors:
         flow.check_unchanged(tensor, until=product)
 
     moved = operand.within(source, [None if index is None else result.indices.index(index) for index in source.indices])
-    folded = dataclasses.replace(work.with_tensors(work.tensors | {role: moved}), alpha=work.alpha * term.factor)
+    folded = dataclasses.replace(work.with_tensors(work.tensors | {role: moved}), scales=(scales[0], scales[1]))
     folded = dataclasses.replace(folded, accumulator_type=Arithmetic.of(work).sums)
     conjugated = (flags[id(source)], work.conjugated[1]) if role == "a" else (work.conjugated[0], flags[id(source)])
     folded = dataclasses.replace(folded, conjugated=conjugated)
@@ -73,6 +83,10 @@ def _folded(flow: Flow, product: ProductStatement, role: str, producer: MapState
         raise Unfusable(f"the product would overwrite {source.name} while it still needs that")
     name = f"{'conjugate' if conjugates else 'cast' if producer.program.steps else producer.label} of {role.upper()}"
     return folded.noting("alpha" if is_scaled else name, REORDERS)
+
+
+def _is_real(factor: sympy.Expr) -> bool:
+    return not factor.has(sympy.I) and not any(map(is_complex, symbols_of([factor]).values()))
 
 
 def _scaled_by(work: Contraction, scalar: Tensor) -> Contraction:

@@ -92,9 +92,14 @@ class Scope:
         given = {edge.dst_conn: self._argument(edge) for edge in utils.dynamic_map_inputs(self.state, entry)}
         self.axes |= {name: Axis(value, value, sympy.S.One, value.dtype) for name, value in given.items()}
         known = {name: self.declared[name] for name in entry.free_symbols if name in self.declared}
-        types = entry.new_symbols(self.state.sdfg, self.state, known)
+        try:
+            types = entry.new_symbols(self.state.sdfg, self.state, known)
+        except TypeError:  # at a bound such as N - k - NB
+            types = dict.fromkeys(entry.map.params, dace.int64)
         for name, bounds in zip(entry.map.params, entry.map.range.ndrange(), strict=True):
             start, last, step = (substitute(bound, given) for bound in bounds)
+            if step.is_negative:
+                raise Unfusable("it runs backwards")
             self.axes[name] = Axis(start, last, step, types[name])
             self.declared[name] = types[name]
         self.entries.append(entry)

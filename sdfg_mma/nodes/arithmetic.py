@@ -12,12 +12,14 @@ from sdfg_mma.nodes.fragments import FragmentBlock
 @properties.make_properties
 class _Elementwise(FragmentBlock):
     writes = ("_result",)
+    on_any_role = False  # of a record without tensor cores, whose operands have the type of its sums
 
     def formula(self, *operands: str) -> str:
         raise NotImplementedError
 
     def check(self, site: Site) -> None:
-        site.require(self.operand == "Y", f"its operand role is {self.operand!r}; it works on accumulators, role Y")
+        fits = self.operand == "Y" or (self.on_any_role and not self.record.tensor_cores)
+        site.require(fits, f"its operand role is {self.operand!r}; it works on accumulators, role Y")
         super().check(site)
         grids = [self.fragments(site, connector).grid for connector in (*self.reads, *self.writes)]
         site.require(len(set(grids)) == 1, f"its operands have the shapes {grids} in fragments; they must be equal")
@@ -46,6 +48,7 @@ class FragmentScale(_Elementwise):
     """_result = factor * _fragments"""
 
     reads = ("_fragments",)
+    on_any_role = True
     factor = properties.SymbolicProperty(default=1, desc="What every element is multiplied by")
 
     def formula(self, *operands: str) -> str:
@@ -102,18 +105,32 @@ class FragmentLaneSum(_Elementwise):
 
 @properties.make_properties
 class FragmentDoubt(FragmentBlock):
-    """_result = whether this thread holds a sum that splitting may have got wrong: not finite, huge or tiny."""
+    """_result = whether this thread holds a sum that may be wrong: not finite, huge or tiny."""
 
     reads = ("_fragments",)
     writes = ("_result",)
+
+    scale_a = properties.SymbolicProperty(default=1, desc="A factor of A that the sums have yet to get")
+    scale_b = properties.SymbolicProperty(default=1, desc="The same of B")
 
     def role_at(self, connector: str) -> str | None:
         return "Y" if connector == "_fragments" else None
 
     def lower(self, site: Site) -> str:
         sums = self.fragments(site, "_fragments")
-        test = f"_result |= sdfg_mma::is_doubtful({sums.element('_fragments', VALUE)});"
-        return "\n".join(["_result = 0;", unrolled(VALUE, sums.values, test)])
+        own, dtype = sums.element("_fragments", VALUE), sums.desc.dtype
+        lines = ["_result = 0;", unrolled(VALUE, sums.values, f"_result |= sdfg_mma::is_doubtful({own});")]
+        if (self.scale_a, self.scale_b) != (1, 1):
+            a, b, both = (factor(one, dtype) for one in (self.scale_a, self.scale_b, self.scale_a * self.scale_b))
+            vanishes = f"sdfg_mma::is_zero({both}) && !sdfg_mma::is_zero({a}) && !sdfg_mma::is_zero({b})"
+            zeros = unrolled(VALUE, sums.values, f"_result |= sdfg_mma::is_zero({own});")
+            lines += [
+                f"_result |= sdfg_mma::is_doubtful({both}) || ({vanishes});",
+                f"if (sdfg_mma::is_huge({both})) {{",
+                zeros,
+                "}",
+            ]
+        return "\n".join(lines)
 
 
 @properties.make_properties

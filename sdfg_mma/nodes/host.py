@@ -86,10 +86,12 @@ class TensorMapEncode(_HostMatrixBlock):
 
     box_lines = properties.Property(dtype=int, default=8, desc="Lines in one box")
     swizzle = properties.Property(dtype=int, default=128, desc="The width of a box and of its swizzle, in bytes")
+    to_tf32 = properties.Property(dtype=bool, default=False, desc="Whether float32 values are rounded as they load")
 
     def lower(self, site: Site) -> str:
         needed = self.operand != "Y"  # a kernel has another way to store
-        return f"_result = sdfg_mma_encode({needed}, {self.box_lines}, {self.swizzle}, {self._describe(site)})"
+        box = f"{self.box_lines}, {self.swizzle}"
+        return f"_result = sdfg_mma_encode({needed}, {self.to_tf32}, {box}, {self._describe(site)})"
 
 
 @properties.make_properties

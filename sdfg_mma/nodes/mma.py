@@ -38,9 +38,12 @@ class FragmentMma(FragmentBlock):
     conjugate_a = properties.Property(dtype=bool, default=False, desc="Whether complex values of _a are conjugated")
     conjugate_b = properties.Property(dtype=bool, default=False, desc="Whether complex values of _b are conjugated")
     triangle = properties.Property(
-        dtype=str, default="", choices=["", "lower", "upper"], desc="The only part of _a that counts"
+        dtype=str,
+        default="",
+        choices=["", "lower", "upper", "lower_b", "upper_b"],
+        desc="The only part of _a, or of _b, that counts",
     )
-    diagonal = properties.SymbolicProperty(default=0, desc="The column of _a in whose first row that triangle ends")
+    diagonal = properties.SymbolicProperty(default=0, desc="The column in whose first row that triangle ends")
 
     def role_at(self, connector: str) -> str | None:
         if connector in _K_AXES:
@@ -95,6 +98,8 @@ class FragmentMma(FragmentBlock):
         values, dtype = self._values(site, connector), site.desc(connector).dtype
         if connector in _K_AXES and dtype.bytes <= REGISTER_BYTES:
             sign = f" ^ {_SIGN_BITS[dtype]:#x}u" if self.negated and connector == "_a" else ""
+            if self.record.input_bits:
+                return [f'"r"(sdfg_mma::tf32({value}){sign})' for value in values]
             return [f'"r"(sdfg_mma::pack(&{value}){sign})' for value in values[:: REGISTER_BYTES // dtype.bytes]]
         return [f'"{access}{_CONSTRAINTS[dtype]}"({value})' for value in values]
 
@@ -113,15 +118,19 @@ class FragmentMma(FragmentBlock):
             statements.append(f"{result} = {total};")
             for k in (k for own_row, k in a if own_row == row):
                 factors = f"{values['_a'][a[row, k]]}, {values['_b'][b[k, column]]}"
-                statements.append(f"{self._guard(a[row, k])}{result} = sdfg_mma::multiply_add({factors}, {result});")
+                statements.append(
+                    f"{self._guard(a[row, k], b[k, column])}{result} = sdfg_mma::multiply_add({factors}, {result});"
+                )
         return "\n".join(statements)
 
-    def _guard(self, value: int) -> str:
+    def _guard(self, a: int, b: int) -> str:
         if not self.triangle:
             return ""
-        row, column = self.record.layout("A").position(LANE, value)
-        last = f"int{narrow(self.record.m * _DOWN + row)} + int{narrow(self.diagonal)}"
-        return f"if (int{narrow(column)} {'<=' if self.triangle == 'lower' else '>='} {last}) "
+        side, of_b, _ = self.triangle.partition("_")
+        row, column = self.record.layout("B" if of_b else "A").position(LANE, b if of_b else a)
+        row, column = (row, self.record.n * _ACROSS + column) if of_b else (self.record.m * _DOWN + row, column)
+        last = f"int{narrow(row)} + int{narrow(self.diagonal)}"
+        return f"if (int{narrow(column)} {'<=' if side == 'lower' else '>='} {last}) "
 
     def _mma(self, site: Site) -> str:
         return self._issue(self._registers(site, "_result", "="), *(self._registers(site, name) for name in self.reads))

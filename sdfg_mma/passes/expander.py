@@ -7,6 +7,7 @@ import dace
 import dace.library
 from dace import nodes, properties
 from dace.libraries import blas
+from dace.libraries.blas.nodes.matmul import MatMul, SpecializeMatMul
 from dace.sdfg import utils
 from dace.transformation import transformation
 
@@ -19,6 +20,7 @@ from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.transformations import arch_property, fusing
 from sdfg_mma.nodes import Synchronize
 from sdfg_mma.passes.einsums import Decision, decide
+from sdfg_mma.passes.numpy_rules import follow_numpy
 from sdfg_mma.passes.offload import is_on_gpu
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.replacing import Campaign
@@ -125,9 +127,21 @@ class _ExpandByName(transformation.ExpandTransformation):
         return decide(state, state.node(node_id), Options.parse(**options))
 
 
+class _Specialize(SpecializeMatMul):
+    """DaCe asks a MatMul for this before it looks at the library's default, and drops a batched one's transposes."""
+
+    def apply(self, state: dace.SDFGState, sdfg: dace.SDFG, *arguments: Any, **options: Any) -> None:
+        if blas.default_implementation != IMPLEMENTATION:
+            return super().apply(state, sdfg, *arguments, **options)
+        (node,) = map(state.node, self.subgraph.values())
+        node.implementation = IMPLEMENTATION
+        node.expand(state)
+
+
 def _applied(decision: Decision) -> nodes.NestedSDFG:
     nested = decision.apply(Campaign(decision.state.sdfg))
     decision.state.sdfg.reset_cfg_list()
+    follow_numpy(nested.sdfg)
     return nested
 
 
@@ -146,3 +160,4 @@ def _configured_arch() -> str | None:
 # As the library's default, "MMA" is asked of every BLAS node. Those that are no products go their usual way.
 for _kind in (*PRODUCT_NODES, blas.Axpy, blas.Ger):
     dace.library.register_expansion(_kind, IMPLEMENTATION)(type(f"Expand{_kind.__name__}Mma", (_ExpandByName,), {}))
+MatMul.register_implementation("specialize", _Specialize)

@@ -6,6 +6,7 @@ from dace import nodes, subsets
 from dace.sdfg import infer_types
 from dace.sdfg.scope import is_devicelevel_gpu
 
+from sdfg_mma.passes.ranges import name_tangled_bounds
 from sdfg_mma.product.extents import exact, range_length
 from sdfg_mma.product.graph_edits import enclose
 
@@ -17,6 +18,7 @@ def fit_grids(sdfg: dace.SDFG) -> None:
     infer_types.infer_connector_types(sdfg)
     infer_types.set_default_schedule_and_storage_types(sdfg, None)
     sdfg.expand_library_nodes()
+    name_tangled_bounds(sdfg)
     infer_types.set_default_schedule_and_storage_types(sdfg, None)
     for entry, state in list(sdfg.all_nodes_recursive()):
         if isinstance(entry, nodes.MapEntry) and _is_plain_kernel(state, entry):

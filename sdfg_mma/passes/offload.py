@@ -9,8 +9,10 @@ from dace import data, nodes
 from sdfg_mma.codegen.environments import MmaDevice
 from sdfg_mma.errors import MmaError, UnsupportedInKernel
 from sdfg_mma.nodes import Block
+from sdfg_mma.passes.callbacks import keep_callbacks_on_host
 from sdfg_mma.passes.einsums import decide
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.ranges import name_tangled_bounds
 from sdfg_mma.passes.replacing import keep_implicit_addend
 from sdfg_mma.product.fused import FusedNode
 from sdfg_mma.product.reading import is_product
@@ -54,9 +56,11 @@ def offload(sdfg: dace.SDFG, options: Options) -> None:
 
     A map becomes a kernel, unless a product in it could not be expanded there: then it becomes a loop on the host.
     """
+    name_tangled_bounds(sdfg)
     while (stuck := _stuck_in_kernel(sdfg, options)) is not None:
         _outermost_map_to_loop(*stuck)
     _apply_gpu_transformations(sdfg)
+    keep_callbacks_on_host(sdfg)
 
 
 def _stuck_in_kernel(sdfg: dace.SDFG, options: Options) -> tuple[dace.SDFGState, nodes.LibraryNode] | None:

@@ -14,9 +14,13 @@ from sdfg_mma.fusion.batches import Batching
 from sdfg_mma.fusion.fuse import Notes, fuse
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.passes.constants import substitute_constants
+from sdfg_mma.passes.divisions import pin_divisions
 from sdfg_mma.passes.einsums import Decision, decide
+from sdfg_mma.passes.names import rename_reserved
+from sdfg_mma.passes.numpy_rules import follow_numpy
 from sdfg_mma.passes.offload import communicates_on_host, needs_offload, offload, product_nodes
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.ranges import run_maps_forwards
 from sdfg_mma.passes.repairs import repair_views
 from sdfg_mma.passes.replacing import Campaign
 from sdfg_mma.passes.report import Report, ReportEntry
@@ -75,7 +79,10 @@ def fuse_products(sdfg: dace.SDFG, options: Options) -> Notes:
         return Batching.preferring_one_kernel(chain, options.arch, options.precision)
 
     make_labels_identifiers(sdfg)
+    rename_reserved(sdfg, arguments_too=False)
+    pin_divisions(sdfg)
     substitute_constants(sdfg)
+    run_maps_forwards(sdfg)
     repair_views(sdfg)
     return fuse(sdfg, batching) if options.fuse else {}
 
@@ -86,6 +93,7 @@ def expand_products(sdfg: dace.SDFG, options: Options, notes: Notes) -> Report:
     for expansion in expansions:
         expansion.apply(campaign)
     sdfg.reset_cfg_list()
+    follow_numpy(sdfg)
     return _report(sdfg, reasons, options.arch)
 
 

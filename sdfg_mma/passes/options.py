@@ -24,11 +24,12 @@ class Options(Wishes):
     k_block_multiple: int = 1
     fuse: bool = True
     winners: Winners = dataclasses.field(default_factory=dict)  # set by `compile`, which knows the card
+    wide: bool = False  # set by `compile`: whether DaCe's own kernels count in 64 bits
 
     @classmethod
     def names(cls) -> list[str]:
         """Of those that users pass."""
-        return [field.name for field in dataclasses.fields(cls) if field.name != "winners"]
+        return [field.name for field in dataclasses.fields(cls) if field.name not in ("winners", "wide")]
 
     @classmethod
     def parse(cls, arch: ArchLike = None, **options: Any) -> "Options":

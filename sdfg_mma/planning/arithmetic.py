@@ -41,7 +41,7 @@ class Arithmetic:
                 raise UnsupportedProduct(f"{matrix.name} holds {matrix.dtype}; use a plain number type")
         sums = common_type(product.a.dtype, product.b.dtype, *filter(None, [product.accumulator_type]))
         wishes = [product.addend.dtype] if product.addend else []
-        for factor in (product.alpha, product.beta):
+        for factor in (product.alpha, product.beta, *product.scales):
             types = [product.symbol_types.get(name, own) for name, own in symbols_of([factor]).items()]
             if any(map(is_complex, types)) or (factor.is_number and not factor.is_real):
                 wishes.append(dace.complex64)

@@ -20,6 +20,12 @@ def range_length(start: Any, last: Any, step: Any) -> sympy.Expr:
     return int_ceil(exact(last) + 1 - exact(start), exact(step))
 
 
+def forwards(start: sympy.Expr, last: sympy.Expr, step: sympy.Expr) -> tuple[sympy.Expr, ...]:
+    """A range with a negative step, from its other end. An empty one stays empty, though C rounds toward zero."""
+    count = start - last + 1 if step == -1 else int_floor(sympy.Max(0, start - last - step), -step)
+    return start + step * (count - 1), start, -step
+
+
 def provably_equal(left: Extent, right: Extent) -> bool:
     return bool(canonical(exact(left) - exact(right)) == 0)
 

@@ -66,7 +66,7 @@ class _Flattener:
         triangles = zip("ab", contraction.triangles, strict=True)
         fields |= {role: Formed.over(fields[role], triangle) for role, triangle in triangles if triangle}
         fields["epilogue"] = contraction.epilogue and self._epilogue(contraction.epilogue.with_operands(matrices))
-        shared = ("alpha", "beta", "debuginfo", "symbol_types", "accumulator_type", "conjugated")
+        shared = ("alpha", "beta", "debuginfo", "symbol_types", "accumulator_type", "conjugated", "scales")
         details = {name: getattr(contraction, name) for name in shared}
         self.result.product = Product(
             contraction.label, more_requirements=tuple(self._requirements(contraction)), **fields, **details

@@ -16,10 +16,10 @@ from sdfg_mma.product.elementwise import Elementwise, Step, position
 from sdfg_mma.product.extents import exact, symbols_of
 from sdfg_mma.product.forms import Triangle
 from sdfg_mma.product.saved_node import SavedByPublicName
-from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.tensor import UNSCALED, Contraction, Tensor
 
 IMPLEMENTATION = "MMA"
-FORMAT = 1
+FORMATS = 1, 2  # the second has scales, and is written only where they are needed
 Record = dict[str, Any]
 Connected = Callable[[str], Tensor]  # gives the tensor at a connector, without indices
 
@@ -38,11 +38,12 @@ class FusedNode(SavedByPublicName):
         return {name for name in symbols_of(self.terms) if not name.startswith(position("").name)}
 
     def _describe(self, **fields: Any) -> None:
-        self.description = json.dumps({"format": FORMAT} | fields)
+        products = fields.get("links") or [fields["product"]]
+        self.description = json.dumps({"format": FORMATS[any("scale_a" in one for one in products)]} | fields)
 
     def _described(self) -> Record:
         record: Record = json.loads(self.description or "{}")
-        if record.get("format") != FORMAT:
+        if record.get("format") not in FORMATS:
             raise UnsupportedProduct(f"its description has the format {record.get('format')}; upgrade sdfg_mma")
         return record
 
@@ -62,6 +63,8 @@ class FusedNode(SavedByPublicName):
     def _save(self, work: Contraction, place: Callable[[str, Tensor], Record]) -> Record:
         operands = {role: place(role, one) | _saved_indices(one) for role, one in work.tensors.items()}
         factors = {"alpha": self._term(work.alpha), "beta": self._term(work.beta)}
+        if work.scales != UNSCALED:
+            factors |= {"scale_a": self._term(work.scales[0]), "scale_b": self._term(work.scales[1])}
         sums = work.accumulator_type and work.accumulator_type.to_string()
         notes = {"label": work.label, "fused": work.fused, "remarks": work.remarks}
         epilogue = work.epilogue and self._save_epilogue(work.epilogue)
@@ -80,6 +83,7 @@ class FusedNode(SavedByPublicName):
     def _load(self, record: Record, connected: Connected, declared: dict[str, dace.typeclass]) -> Contraction:
         tensors: Any = {role: _loaded_tensor(one, connected) for role, one in record["operands"].items()}
         left, right = (one and Triangle(**one) for one in record["triangles"])
+        scale_a, scale_b = (exact(self.terms[record[key]] if key in record else 1) for key in ("scale_a", "scale_b"))
         return Contraction(
             label=record["label"],
             **{role: tensors.get(role) for role in ("a", "b", "y", "addend")},
@@ -92,6 +96,7 @@ class FusedNode(SavedByPublicName):
             remarks=tuple(record["remarks"]),
             conjugated=tuple(record["conjugated"]),
             triangles=(left, right),
+            scales=(scale_a, scale_b),
         )
 
     def _load_epilogue(self, record: Record) -> Elementwise:

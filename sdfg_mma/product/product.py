@@ -13,6 +13,7 @@ from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Operand
 from sdfg_mma.product.extents import Extent, canonical, exact, symbols_of
 from sdfg_mma.product.forms import triangle_of
 from sdfg_mma.product.matrix import Batch, Matrix
+from sdfg_mma.product.tensor import UNSCALED, Scales
 
 NOT_SQUARE = "its triangular or symmetric matrix is not square; pass one with equal sides"
 
@@ -40,8 +41,9 @@ def open_requirements(subject: str, requirements: list[Requirement]) -> list[Req
 
 @dataclass(frozen=True)
 class Product:
-    """y = alpha * a @ b + beta * addend. The addend may be y itself, and is None when beta is 0.
+    """y = alpha * (scales[0] * a) @ (scales[1] * b) + beta * addend.
 
+    The addend may be y itself, and is None when beta is 0.
     There is one such product for each value of the indices in `batch`. An epilogue is as a Contraction's; its operands
     are matrices or scalars, and its positions are those along "row" and "column".
     """
@@ -59,6 +61,7 @@ class Product:
     more_requirements: tuple[Requirement, ...] = ()
     epilogue: Elementwise | None = None
     conjugated: Flags = (False, False)
+    scales: Scales = UNSCALED
 
     @property
     def m(self) -> sympy.Expr:
@@ -131,6 +134,7 @@ class Product:
         mentions = [
             self.alpha,
             self.beta,
+            *self.scales,
             *(side for need in self.more_requirements for side in (need.left, need.right)),
         ]
         for matrix in (one for one in (*self.inputs, *self.outputs) if isinstance(one, Matrix)):

@@ -121,11 +121,24 @@ def read_contraction(state: dace.SDFGState, node: nodes.LibraryNode, declared: A
         _check_sum(state, node, edges, beta)
         beta = sympy.S.One
     addend = None if beta == 0 else y if edges.addend is None else _addend(state, edges.addend, y)
-    sums = getattr(node, "accumulator_type", None)
+    if isinstance(node, blas.Gemv):
+        _check_gemv_sizes(node, a)
+    # Any other compute type is at most as precise as our sums.
+    sums = dace.float64 if "64F" in str(getattr(node, "compute_type", "")) else getattr(node, "accumulator_type", None)
     work = Contraction(node.label, a, b, y, addend, alpha, beta, sums, node.debuginfo, declared)
     if isinstance(node, StructuredProduct):
         return _with_triangle(work, node)
     return dataclasses.replace(work, conjugated=(isinstance(node, blas.Dot) and node.conjugate, False))
+
+
+def _check_gemv_sizes(node: blas.Gemv, matrix: Tensor) -> None:
+    """DaCe's own expansions disagree on whether they count."""
+    lengths = [length for index, length in zip(matrix.indices, matrix.lengths, strict=True) if index]
+    for name, size in (("m", node.m), ("n", node.n)):
+        if size is not None and not any(provably_equal(size, length) for length in lengths):
+            raise UnsupportedProduct(f"its {name} is {size}, but its matrix is {matrix.memlet}; slice the memlets")
+    if None not in (node.m, node.n) and not provably_equal(exact(node.m) * exact(node.n), sympy.Mul(*lengths)):
+        raise UnsupportedProduct(f"its m and n cover a part of {matrix.memlet}; slice the memlets")
 
 
 def _with_triangle(work: Contraction, node: StructuredProduct) -> Contraction:

@@ -19,6 +19,9 @@ from sdfg_mma.product.graph_edits import point
 
 Indices = tuple[str | None, ...]  # None for a dimension of extent 1 that no index runs over
 
+Scales = tuple[sympy.Expr, sympy.Expr]
+UNSCALED: Scales = sympy.S.One, sympy.S.One
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -155,6 +158,7 @@ class Contraction:
     remarks: tuple[str, ...] = ()
     conjugated: Flags = (False, False)
     triangles: tuple[Triangle | None, Triangle | None] = (None, None)  # of a along (SQUARE, k), of b along (k, SQUARE)
+    scales: Scales = UNSCALED  # of a and of b. Unlike alpha they count as applied first, and a zero keeps a NaN
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -191,7 +195,8 @@ class Contraction:
         alpha, beta = substitute(self.alpha, values), substitute(self.beta, values)
         work = self.mapped(lambda tensor: tensor.substituted(values))
         epilogue = work.epilogue and work.epilogue.substituted(values)
-        return dataclasses.replace(work, alpha=alpha, beta=beta, epilogue=epilogue)
+        scales = substitute(self.scales[0], values), substitute(self.scales[1], values)
+        return dataclasses.replace(work, alpha=alpha, beta=beta, scales=scales, epilogue=epilogue)
 
     def noting(self, fused: str = "", remark: str = "") -> "Contraction":
         remarks = tuple(dict.fromkeys(filter(None, (*self.remarks, remark))))
@@ -201,7 +206,9 @@ class Contraction:
     def symbols(self) -> dict[str, dace.typeclass]:
         """All that the operands, the factors and the epilogue mention."""
         sizes = (size for tensor in self.tensors.values() for size in tensor.sizes)
-        return symbols_of([*sizes, self.alpha, self.beta]) | (self.epilogue.symbols if self.epilogue else {})
+        return symbols_of([*sizes, self.alpha, self.beta, *self.scales]) | (
+            self.epilogue.symbols if self.epilogue else {}
+        )
 
     @property
     def extents(self) -> dict[str, sympy.Expr]:

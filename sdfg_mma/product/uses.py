@@ -15,7 +15,7 @@ class Uses:
         self.accesses: dict[str, dict[nodes.AccessNode, dace.SDFGState]] = collections.defaultdict(dict)
         for state in sdfg.states():
             self.note(state, state.data_nodes())
-        regions = (block for block in sdfg.all_control_flow_blocks() if not isinstance(block, dace.SDFGState))
+        regions = (block for block in sdfg.all_control_flow_blocks() if hasattr(block, "get_meta_codeblocks"))
         self.in_control_flow = {name for edge in sdfg.all_interstate_edges() for name in edge.data.free_symbols}
         for region in regions:
             self.in_control_flow |= {name for code in region.get_meta_codeblocks() for name in code.get_free_symbols()}

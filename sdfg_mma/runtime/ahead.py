@@ -12,9 +12,10 @@ from sdfg_mma.building.progress import Progress
 from sdfg_mma.codegen.kernel_code import KernelCode
 from sdfg_mma.emulator import Emulator
 from sdfg_mma.errors import MmaError
+from sdfg_mma.frontend.source import Source
 from sdfg_mma.passes.options import Options
 from sdfg_mma.runtime.emulated_device import EmulatedDevice
-from sdfg_mma.runtime.program import expand_for_call, own_graph, wanted_arch
+from sdfg_mma.runtime.program import expand_for_call, wanted_arch
 from sdfg_mma.runtime.tuning_file import load_winners, tuned_cards
 
 _ROOM = "make it writable, free some of its disk, or raise SDFG_MMA_CACHE_LIMIT"
@@ -24,8 +25,8 @@ def build_ahead(source: Any, arch: ArchLike = None, *, symbols: Any = None, **op
     """Builds all that `compile` and its calls could ask for, on any card of `arch`. Returns the kernels' names."""
     names: dict[str, None] = {}
     with Progress(f"Building {getattr(source, 'name', '')}") as progress, collector_paused():
-        sdfg, _ = own_graph(source, symbols=symbols)
-        chosen = Options.parse(wanted_arch(sdfg, arch), **options)
+        sdfg = (graph := Source(source, symbols=symbols).graph()).sdfg
+        chosen = dataclasses.replace(Options.parse(wanted_arch(sdfg, arch), **options), wide=graph.specialization.wide)
         for winners in ({}, *filter(None, (load_winners(card, chosen.arch) for card in tuned_cards()))):
             build = Build(copy.deepcopy(sdfg), dataclasses.replace(chosen, winners=winners), expand_for_call)
             build.make(progress, functools.partial(_assemble, build), lazy=False)

@@ -1,5 +1,6 @@
 """What this machine has of all that building and running need."""
 
+import contextlib
 import os
 import platform
 import re
@@ -10,7 +11,7 @@ from functools import partial
 import dace
 
 from sdfg_mma import toolchain
-from sdfg_mma.arch.gpus import present_compute_capability
+from sdfg_mma.arch.gpus import KNOWN_ARCHS, get_arch, present_compute_capability
 from sdfg_mma.cache import cache_dir, size_limit
 from sdfg_mma.errors import MmaError
 from sdfg_mma.runtime.gpu_device import Gpu
@@ -32,6 +33,7 @@ def diagnose() -> list[Finding]:
         Finding("Python", "ok", f"{platform.python_version()}, with DaCe {dace.__version__}"),
         *(_examined(name, partial(_tool, name)) for name in ("g++", "cmake", "nvcc", "cuobjdump")),
         _examined("nvdisasm", partial(_tool, "nvdisasm"), without="no kernel shows its SASS"),
+        _examined("targets", _targets),
         _examined("cache", _cache),
         _examined("CuPy", _cupy, without="programs run on the emulator"),
         _examined("GPU", _gpus, without="programs run on the emulator"),
@@ -56,6 +58,17 @@ def _tool(name: str) -> str:
     if version and tuple(map(int, version[1].split("."))) < _OLDEST.get(name, ()):
         raise MmaError(f"{path} is of version {version[1]}: install {'.'.join(map(str, _OLDEST[name]))} or later.")
     return f"{version[1]}, {path}" if version else str(path)
+
+
+def _targets() -> str:
+    """Raises as a build for the default GPU would."""
+    toolchain.check_can_build(get_arch().target)
+    buildable = []
+    for arch in KNOWN_ARCHS:
+        with contextlib.suppress(MmaError):
+            toolchain.check_can_build(arch.target)
+            buildable.append(arch.name)
+    return ", ".join(buildable)
 
 
 def _cache() -> str:

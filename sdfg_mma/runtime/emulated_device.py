@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
+import dace
 import numpy as np
 
 from sdfg_mma.arch.gpus import GpuArch, get_arch
@@ -14,6 +15,7 @@ from sdfg_mma.cache import cache_dir, private_copy
 from sdfg_mma.codegen.kernel_code import KernelCode
 from sdfg_mma.emulator import Counters, Emulator
 from sdfg_mma.errors import MmaError
+from sdfg_mma.passes.solvers import CUSOLVER, solver_nodes
 from sdfg_mma.runtime.arrays import ArrayRef
 from sdfg_mma.runtime.library import Library
 from sdfg_mma.runtime.signature import Arguments
@@ -33,6 +35,16 @@ class EmulatedDevice:
 
     def arch_for(self, wanted: GpuArch | None) -> GpuArch:
         return get_arch(wanted)
+
+    def shared_bytes(self, arch: GpuArch) -> int:
+        return arch.shared_bytes
+
+    def check_libraries(self, sdfg: dace.SDFG) -> None:
+        for node in (node for node in solver_nodes(sdfg) if node.implementation in (None, CUSOLVER)):
+            raise MmaError(
+                f"{node.label} needs cuSOLVER, which the emulator lacks: run {sdfg.name} on a GPU, with a CUDA toolkit "
+                "that holds cuSOLVER and cuBLAS, or compute it with NumPy outside the program and pass the result."
+            )
 
     def library_file(self, build: Build) -> Path:
         library = private_copy("program.so", build.library)

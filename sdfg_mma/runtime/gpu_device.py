@@ -1,25 +1,29 @@
 """A real GPU as the place where a built program runs."""
 
+import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any
 
+import dace
 import numpy as np
 
 from sdfg_mma import toolchain
-from sdfg_mma.arch.gpus import GpuArch, get_arch, present_compute_capability, runs_on
+from sdfg_mma.arch.gpus import KNOWN_ARCHS, GpuArch, present_compute_capability, runs_machine_code_of, runs_on
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.building.build import Build
 from sdfg_mma.cache import private_copy
 from sdfg_mma.codegen.kernel_code import KernelCode
 from sdfg_mma.errors import MissingTool, MmaError
+from sdfg_mma.passes.solvers import CUSOLVER, solver_nodes
 from sdfg_mma.runtime.arrays import ArrayRef
 from sdfg_mma.runtime.library import Library
 from sdfg_mma.runtime.signature import Arguments
+
+_SHARED_BYTES_PER_BLOCK = 97  # cudaDevAttrMaxSharedMemoryPerBlockOptin
 
 
 class Gpu:
@@ -38,22 +42,42 @@ class Gpu:
         self.number = self._cuda.runtime.getDevice() if number is None else number
         if self.number >= (count := self._cuda.runtime.getDeviceCount()):
             raise MmaError(f"There is no GPU {number}: this process sees {count}, numbered from 0.")
+        self._capability = present_compute_capability(self.number) or 0
         self.card = str(self._cuda.runtime.getDeviceProperties(self.number)["name"].decode())
 
     @classmethod
     def all(cls) -> list["Gpu"]:
         return [cls(number) for number in range(cls()._cuda.runtime.getDeviceCount())]
 
-    def selected(self) -> AbstractContextManager[Any]:
-        """Makes it the thread's current GPU for a while."""
-        return self._cuda.Device(self.number)
+    @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        """Makes it the thread's current GPU for a while. Selecting the earlier one again would give that a context."""
+        earlier = self._cuda.driver.ctxGetCurrent()
+        self._cuda.runtime.setDevice(self.number)
+        try:
+            yield
+        finally:
+            self._cuda.driver.ctxSetCurrent(earlier)
 
     def arch_for(self, wanted: GpuArch | None) -> GpuArch:
-        with self.selected():
-            arch, present = get_arch(wanted), present_compute_capability() or 0
-        if not runs_on(arch, present):
-            raise MmaError(f'Code for {arch} cannot run on this sm_{present} GPU: pass its arch, or device="emulator".')
+        fitting = [arch for arch in KNOWN_ARCHS if runs_on(arch, self._capability)]
+        arch = wanted or (fitting or KNOWN_ARCHS[:1])[-1]
+        if not runs_on(arch, self._capability):
+            raise MmaError(
+                f'Code for {arch} cannot run on this sm_{self._capability} GPU: pass its arch, or device="emulator".'
+            )
         return arch
+
+    def shared_bytes(self, arch: GpuArch) -> int:
+        return int(self._cuda.runtime.deviceGetAttribute(_SHARED_BYTES_PER_BLOCK, self.number))
+
+    def check_libraries(self, sdfg: dace.SDFG) -> None:
+        for node in (node for node in solver_nodes(sdfg) if node.implementation in (None, CUSOLVER)):
+            if not any(any(folder.glob("libcusolver.so*")) for folder in toolchain.library_folders()):
+                raise MissingTool(
+                    f'{node.label} needs cuSOLVER: run `pip install "cuda-toolkit[cublas,cusolver]==13.0.*"`, '
+                    "or put the nvcc of a whole CUDA toolkit on PATH."
+                )
 
     def library_file(self, build: Build) -> Path:
         for runtime in toolchain.runtimes_in_wheels():  # the machine that built the library may have it elsewhere
@@ -61,8 +85,10 @@ class Gpu:
         return private_copy("program.so", build.library)
 
     def image(self, build: Build, code: KernelCode) -> bytes:
-        """Machine code; on a machine without a toolkit, PTX for the driver if that is all that the cache holds."""
+        """Machine code. PTX for the driver on a later GPU, or if that is all that a machine without a toolkit has."""
         ptx = build.ptx(code)
+        if not runs_machine_code_of(code.target, self._capability):
+            return ptx.encode()
         try:
             return build.assemble(ptx, code.name).cubin
         except MissingTool:
@@ -84,9 +110,13 @@ class Gpu:
         pointers = {name: copies.get(name, ref).pointer for name, ref in arguments.arrays.items()}
         converted, current_stream = library.convert(pointers, arguments.scalars), self._stream_getter(arguments)
         results = [copy for name, copy in copies.items() if name in arguments.written]
+        libraries = {ref.library for ref in arguments.arrays.values() if ref.device is not None}
+        is_mixed = "torch" in libraries and bool(copies or "cupy" in libraries)  # copies come from CuPy's pool
 
         def launch() -> Any:
             stream = current_stream()
+            if is_mixed:
+                self._order(self._cuda.get_current_stream().ptr, stream)
             for copy in copies.values():
                 copy.upload(stream)
             library.call(converted, stream)
@@ -94,6 +124,8 @@ class Gpu:
                 copy.download(stream)
             if copies:
                 self._cuda.runtime.streamSynchronize(stream)
+            elif is_mixed:
+                self._order(stream, self._cuda.get_current_stream().ptr)
             return arguments.result
 
         def call() -> Any:
@@ -103,6 +135,15 @@ class Gpu:
                 return launch()
 
         return call
+
+    def _order(self, first: int, then: int) -> None:
+        """One stream waits for what the other holds now. A capture may not wait for anything outside it."""
+        runtime = self._cuda.runtime
+        if first != then and not any(stream and runtime.streamIsCapturing(stream) for stream in (first, then)):
+            event = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
+            runtime.eventRecord(event, first)
+            runtime.streamWaitEvent(then, event)
+            runtime.eventDestroy(event)
 
     def _stream_getter(self, arguments: Arguments) -> Callable[[], int]:
         if any(ref.library == "torch" and ref.device is not None for ref in arguments.arrays.values()):
@@ -119,7 +160,10 @@ class _DeviceCopy:
 
     def __init__(self, cuda: Any, host: ArrayRef) -> None:
         self._runtime, self._host = cuda.runtime, host
-        self._memory = cuda.alloc(host.span_bytes + VECTOR_BYTES)
+        try:
+            self._memory = cuda.alloc(host.span_bytes + VECTOR_BYTES)
+        except MemoryError as error:
+            raise MmaError(f"The GPU has no memory for a copy of {host.span_bytes} bytes: free some.") from error
         self.pointer = self._memory.ptr + host.pointer % VECTOR_BYTES
 
     def upload(self, stream: int) -> None:

@@ -3,8 +3,8 @@
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ import numpy as np
 from sdfg_mma.building.build import Build
 from sdfg_mma.building.lowering import PROGRAM
 from sdfg_mma.errors import MmaError
+from sdfg_mma.runtime.callbacks import as_c_function
 from sdfg_mma.runtime.modules import Modules
 
+_RELAXED = 2  # cudaStreamCaptureModeRelaxed
 CArguments = tuple[tuple[Any, ...], tuple[Any, ...]]  # of initialization, and of the call
 Selection = Callable[[], AbstractContextManager[Any]]
 
@@ -46,7 +48,8 @@ class Library:
         self._program = dll[f"__program_{PROGRAM}"]
         self._set_stream = dll["__dace_gpu_set_all_streams"] if self._host.uses_gpu else None
         self._last_error = dll["__dace_gpu_last_error"] if self._host.uses_gpu else None
-        self._bind = dll["sdfg_mma_bind"]
+        self._bind, self._exchange_mode = dll["sdfg_mma_bind"], dll["sdfg_mma_exchange_capture_mode"]
+        self._failures: list[BaseException] = []  # of callbacks
         self._init.restype, self._program.restype = ctypes.c_void_p, None
         self._lock = threading.Lock()
         self._handle: ctypes.c_void_p | None = None
@@ -56,7 +59,7 @@ class Library:
 
     def convert(self, pointers: dict[str, int], scalars: dict[str, Any]) -> CArguments:
         values = {
-            name: ctypes.c_void_p(pointers[name]) if name in pointers else self._by_value(name, scalars[name])
+            name: ctypes.c_void_p(pointers[name]) if name in pointers else self._by_value(name, scalars)
             for name in self._host.call_parameters
         }
         return tuple(values[name] for name in self._host.init_parameters), tuple(values.values())
@@ -75,20 +78,29 @@ class Library:
                 if failure:
                     raise failure
                 raise MmaError(f"{self._name} stopped with CUDA error {code}: the cause is printed above.")
+            if self._failures:
+                failure, self._failures[:] = self._failures[0], []
+                raise failure
 
     def _start(self, arguments: tuple[Any, ...]) -> None:
         if self._finalize:
             self._finalize()
         self._handle, self._stream = None, None
-        if not (handle := self._init(*arguments)):
+        with _beside_captures(self._exchange_mode):
+            handle = self._init(*arguments)
+        if not handle:
             raise MmaError(f"{self._name} could not initialize the GPU: the cause is printed above.")
         self._handle, self._started_with = ctypes.c_void_p(handle), list(map(bytes, arguments))
         self._bind(self._handle, ctypes.byref(self._modules.table))
-        self._finalize = weakref.finalize(self, _shut_down, self._on_its_gpu, self._exit, self._handle)
+        self._finalize = weakref.finalize(
+            self, _shut_down, self._on_its_gpu, self._exchange_mode, self._exit, self._handle
+        )
         self._finalize.atexit = False  # by then the driver may be gone
 
-    def _by_value(self, name: str, value: Any) -> Any:
-        dtype = self._scalar_types[name]
+    def _by_value(self, name: str, scalars: dict[str, Any]) -> Any:
+        dtype, value = self._scalar_types[name], scalars[name]
+        if isinstance(dtype, dace.dtypes.callback):
+            return as_c_function(dtype, value, scalars, self._failures)
         raw = np.array(value, dtype.as_numpy_dtype()).tobytes()
         if dtype in (dace.complex64, dace.complex128):  # passed like a pair of reals
             part = ctypes.c_float if dtype == dace.complex64 else ctypes.c_double
@@ -97,6 +109,16 @@ class Library:
         return dtype.as_ctypes().from_buffer_copy(raw)
 
 
-def _shut_down(on_its_gpu: Selection, exit_point: Any, handle: ctypes.c_void_p) -> None:
-    with on_its_gpu():
+def _shut_down(on_its_gpu: Selection, exchange_mode: Any, exit_point: Any, handle: ctypes.c_void_p) -> None:
+    with on_its_gpu(), _beside_captures(exchange_mode):
         exit_point(handle)
+
+
+@contextmanager
+def _beside_captures(exchange_mode: Callable[[int], int]) -> Iterator[None]:
+    """Lets this thread allocate and free while a CUDA graph is being captured."""
+    usual = exchange_mode(_RELAXED)
+    try:
+        yield
+    finally:
+        exchange_mode(usual)

@@ -1,8 +1,8 @@
 """`compile`: from a DaCe program to something to call."""
 
-import copy
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,41 +15,85 @@ from sdfg_mma.building.progress import Progress
 from sdfg_mma.codegen.labels import make_library_labels_identifiers
 from sdfg_mma.emulator import Counters, Emulator
 from sdfg_mma.errors import MmaError
+from sdfg_mma.frontend.source import Graph, Source, Specialization
 from sdfg_mma.nodes import ProductCheck
-from sdfg_mma.passes.constants import fix_symbols
 from sdfg_mma.passes.leftovers import check_leftovers
 from sdfg_mma.passes.offload import move_arguments_to_gpu, needs_offload, offload
 from sdfg_mma.passes.optimize import expand_products, fuse_products
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.report import Report
+from sdfg_mma.passes.solvers import choose_cusolver
 from sdfg_mma.runtime.devices import Device, choose_device
 from sdfg_mma.runtime.kernels import Kernel, kernels_of
 from sdfg_mma.runtime.library import Library
 from sdfg_mma.runtime.modules import Modules
-from sdfg_mma.runtime.signature import Signature
+from sdfg_mma.runtime.signature import Arguments, Signature, Unfit
 from sdfg_mma.runtime.tuning_file import load_winners
+
+
+class _Loaded:
+    """One specialization of a program, built and loaded."""
+
+    def __init__(self, graph: Graph, device: Device, options: Options, progress: Progress, *, lazy: bool) -> None:
+        self.graph = graph
+        device.check_libraries(graph.sdfg)
+        options = dataclasses.replace(options, wide=graph.specialization.wide)
+        self.build = build = Build(graph.sdfg, options, expand_for_call)
+        if (needed := build.recipe.shared_bytes) > (limit := device.shared_bytes(build.arch)):
+            raise MmaError(
+                f"A kernel of {build.name} takes {needed} bytes of shared memory, and this GPU has {limit}: "
+                "expand the original graph for it."
+            )
+        build.make(progress, functools.partial(device.image, build), lazy=lazy)
+        host = build.recipe.host_graph.thaw()
+        self.signature = Signature(host, build.recipe.host.call_parameters, graph.defaults, self._check_fit)
+        persistent = any(desc.lifetime == dace.AllocationLifetime.Persistent for _, _, desc in host.arrays_recursive())
+        modules = Modules(build, functools.partial(device.image, build), device.context(build.arch))
+        if not lazy:
+            modules.fill_all()
+        file, types = device.library_file(build), self.signature.scalar_types
+        self.library = Library(file, build, modules, types, persistent, device.selected)
+
+    @functools.cached_property
+    def _check_fit(self) -> Callable[[dict[str, Any]], None]:
+        graph = self.graph  # and not `self`, which would then live until a collection
+
+        def check(values: dict[str, Any]) -> None:
+            if (needed := graph.needed_for(values)) != graph.specialization:
+                raise Unfit(needed)
+
+        return check
 
 
 class CompiledProgram:
     """Called like a dace.program, with NumPy, CuPy or torch arrays. Symbols are inferred from their shapes."""
 
-    def __init__(self, build: Build, device: Device, defaults: dict[str, Any], *, lazy: bool) -> None:
-        self._build, self._device, self.report = build, device, build.recipe.report
-        host = build.recipe.host_graph.thaw()
-        self._signature = Signature(host, build.recipe.host.call_parameters, defaults)
-        persistent = any(desc.lifetime == dace.AllocationLifetime.Persistent for _, _, desc in host.arrays_recursive())
-        modules = Modules(build, functools.partial(device.image, build), device.context(build.arch))
-        if not lazy:
-            modules.fill_all()
-        file, types = device.library_file(build), self._signature.scalar_types
-        self._library = Library(file, build, modules, types, persistent, device.selected)
+    def __init__(self, source: Source, usual: _Loaded, device: Device, options: Options, *, lazy: bool) -> None:
+        self._source, self._device, self._options, self._lazy = source, device, options, lazy
+        self._build, self.report = usual.build, usual.build.recipe.report
+        specialization = usual.graph.specialization
+        self._loaded = {specialization: usual, Specialization(specialization.kinds): usual}
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         return self.prepare(*arguments, **named)()
 
     def prepare(self, /, *arguments: Any, **named: Any) -> Callable[[], Any]:
         """Checks the arguments once. The function returned only launches, and always returns the same arrays."""
-        return self._device.prepare(self._library, self._signature.bind(arguments, named))
+        given, wanted = self._source.arguments(arguments, named)
+        while True:
+            loaded = self._loaded.get(wanted) or self._load(wanted, given)
+            try:
+                bound = loaded.signature.bind(loaded.graph.named(given))
+            except Unfit as unfit:
+                (wanted,) = unfit.args
+            else:
+                return _as_a_guest(self._device.prepare(loaded.library, bound), bound)
+
+    def _load(self, wanted: Specialization, given: dict[str, Any]) -> _Loaded:
+        with Progress(f"Building {self._source.name} for these arguments") as progress, collector_paused():
+            graph = self._source.graph(wanted, given)
+            self._loaded[wanted] = _Loaded(graph, self._device, self._options, progress, lazy=self._lazy)
+        return self._loaded[wanted]
 
     @functools.cached_property
     def sdfg(self) -> dace.SDFG:
@@ -91,18 +135,17 @@ def compile(
     if not isinstance(lazy, bool):
         raise MmaError(f"lazy is {lazy!r}: pass True or False.")
     with Progress(f"Building {getattr(program_or_sdfg, 'name', '')}") as progress, collector_paused():
-        sdfg, defaults = own_graph(program_or_sdfg, example, symbols)
-        where = choose_device(device)
-        chosen = Options.parse(where.arch_for(wanted_arch(sdfg, arch)), **options)
+        source = Source(program_or_sdfg, example, symbols)
+        graph, where = source.graph(), choose_device(device)
+        chosen = Options.parse(where.arch_for(wanted_arch(graph.sdfg, arch)), **options)
         chosen = dataclasses.replace(chosen, winners=load_winners(where.card, chosen.arch))
-        build = Build(sdfg, chosen, expand_for_call)
-        build.make(progress, functools.partial(where.image, build), lazy=lazy)
-        return CompiledProgram(build, where, defaults, lazy=lazy)
+        return CompiledProgram(source, _Loaded(graph, where, chosen, progress, lazy=lazy), where, chosen, lazy=lazy)
 
 
 def expand_for_call(sdfg: dace.SDFG, options: Options) -> Report:
     """As `optimize`, but the arguments lie on the GPU too, and no product may be left to DaCe."""
     notes = fuse_products(sdfg, options)
+    choose_cusolver(sdfg)
     must_move = needs_offload(sdfg)
     move_arguments_to_gpu(sdfg)
     if must_move:
@@ -113,31 +156,23 @@ def expand_for_call(sdfg: dace.SDFG, options: Options) -> Report:
     return report
 
 
-def own_graph(source: Any, example: Any = None, symbols: Any = None) -> tuple[dace.SDFG, dict[str, Any]]:
-    """A private graph, and the values of a program's default and captured arguments."""
-    if isinstance(source, dace.SDFG):
-        if example is not None:
-            raise MmaError(f"{source.name} is an SDFG, whose arguments have their types: drop `example`.")
-        sdfg, defaults = copy.deepcopy(source), {}
-    elif isinstance(source, DaceProgram):
-        sdfg, defaults = copy.deepcopy(_parsed(source, example)), source.default_args | source.__sdfg_closure__()
-    else:
-        raise MmaError(
-            f"compile takes a dace.program or an SDFG, not a {type(source).__name__}: decorate the function."
-        )
-    if symbols is not None:
-        fix_symbols(sdfg, symbols)
-    return sdfg, defaults
+def _as_a_guest(call: Callable[[], Any], bound: Arguments) -> Callable[[], Any]:
+    """Moves what has another layout through its copy, and tells autograd of each tensor that is written."""
+    written = [bound.arrays[name].tensor for name in bound.written if bound.arrays[name].tensor is not None]
+    if not written and not bound.staged:
+        return call
 
+    def whole() -> Any:
+        for name, given in bound.staged.items():
+            bound.arrays[name].assign(given)
+        result = call()
+        for name in bound.staged.keys() & bound.written:
+            bound.staged[name].assign(bound.arrays[name])
+        for tensor in written:
+            sys.modules["torch"].autograd.graph.increment_version(tensor)
+        return result
 
-def _parsed(program: DaceProgram, example: Any) -> dace.SDFG:
-    if not isinstance(example, tuple | list | Mapping | None):
-        raise MmaError(f"example is a {type(example).__name__}: pass a call's arguments as a tuple or a dictionary.")
-    try:
-        return program.to_sdfg(**example) if isinstance(example, Mapping) else program.to_sdfg(*example or ())
-    except Exception as error:  # the frontend raises every kind
-        remedy = "need type annotations that agree, or example=(...)" if example is None else "must suit the example"
-        raise MmaError(f"DaCe cannot parse {program.name}; its arguments {remedy}: {error}") from error
+    return whole
 
 
 def wanted_arch(sdfg: dace.SDFG, arch: ArchLike) -> GpuArch | None:

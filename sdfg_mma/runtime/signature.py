@@ -1,9 +1,12 @@
 """Matching a caller's arguments to a graph's. Whatever is wrong with them is refused here, before anything runs."""
 
+import dataclasses
 import functools
 import itertools
+import math
 import numbers
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +15,13 @@ import numpy as np
 from dace import data
 
 from sdfg_mma.errors import MmaError
-from sdfg_mma.product.layout import TensorLayout
+from sdfg_mma.passes.constants import ZERO
 from sdfg_mma.runtime.aliasing import reads_come_first
 from sdfg_mma.runtime.arrays import ArrayRef, allocate
 from sdfg_mma.runtime.sizes import Equation, ProductSizes, Values, evaluate, infer_symbols
 
 _REMEMBERED_SHAPES = 256
+Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides and size
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Arguments:
     overwritten: frozenset[str]  # inputs that share memory with a written array, and must be read from a copy
     work: int
     result: Any
+    staged: dict[str, ArrayRef]  # what was given, where `arrays` has a copy in the declared layout
 
 
 @dataclass(frozen=True)
@@ -39,13 +44,26 @@ class _Shapes:
 
     symbols: Values
     work: int
-    results: dict[str, tuple[tuple[int, ...], tuple[int, ...], int]]  # shape, strides and size
+    results: dict[str, Layout]
+    staged: dict[str, Layout]
+
+
+class Unfit(Exception):
+    """The graph does not serve these sizes. Its argument says which would."""
 
 
 class Signature:
-    def __init__(self, sdfg: dace.SDFG, parameters: list[str], defaults: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        sdfg: dace.SDFG,
+        parameters: list[str],
+        defaults: dict[str, Any],
+        check_fit: Callable[[Values], None] = lambda values: None,
+    ) -> None:
+        self._check_fit = check_fit
         self._sdfg, self._defaults, self._sizes = sdfg, defaults, ProductSizes(sdfg)
         self._fixed = {name: int(one) for name, one in sdfg.constants.items() if isinstance(one, numbers.Integral)}
+        self._fixed.pop(ZERO.name, None)
         descs = {name: desc for name, desc in sdfg.arrays.items() if not desc.transient}
         self._arrays = {name: desc for name, desc in descs.items() if isinstance(desc, data.Array)}
         self.scalar_types = {name: desc.dtype for name, desc in descs.items() if isinstance(desc, data.Scalar)}
@@ -54,7 +72,7 @@ class Signature:
         }
         self._needed_scalars = [name for name in parameters if name not in self._arrays]
         for name in self._needed_scalars:
-            if type(self.scalar_types.get(name)) is not dace.typeclass:
+            if type(self.scalar_types.get(name)) not in (dace.typeclass, dace.dtypes.callback):
                 raise MmaError(f"Argument {name} is no array or number: use sdfg_mma.optimize and sdfg.compile().")
         self._results = sorted(
             (name for name in descs if re.fullmatch(r"__return(_\d+)?", name)), key=lambda n: (len(n), n)
@@ -63,22 +81,30 @@ class Signature:
         self._on_device = frozenset(n for n, d in self._arrays.items() if d.storage == dace.StorageType.GPU_Global)
         self._buffers = {name for name, desc in self._arrays.items() if _is_viewed_buffer(sdfg, name, desc)}
         self._reads_come_first = functools.cache(functools.partial(reads_come_first, sdfg))
-        self._seen: dict[Any, _Shapes] = {}
+        self._seen: dict[Any, _Shapes | Unfit] = {}
 
-    def bind(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> Arguments:
-        given = self._by_name(positional, keywords)
+    def bind(self, given: dict[str, Any]) -> Arguments:
+        given = self._complete(given)
         arrays = {name: self._array(name, value) for name, value in given.items() if name in self._arrays}
         scalars = {name: self._scalar(name, value) for name, value in given.items() if name not in self._arrays}
         integers = {name: value for name, value in scalars.items() if isinstance(value, int)}
-        key = tuple((name, ref.shape, ref.strides) for name, ref in arrays.items()), tuple(integers.items())
-        if (shapes := self._seen.get(key)) is None:
+        layouts = ((name, ref.shape, ref.byte_strides, ref.is_addressable) for name, ref in arrays.items())
+        if (shapes := self._seen.get(key := (*layouts, *integers.items()))) is None:
             if len(self._seen) == _REMEMBERED_SHAPES:
                 self._seen.clear()
-            shapes = self._seen[key] = self._check_shapes(arrays, integers)
+            try:
+                shapes = self._seen[key] = self._check_shapes(arrays, integers)
+            except Unfit as unfit:
+                shapes = self._seen[key] = Unfit(*unfit.args)
+        if isinstance(shapes, Unfit):
+            raise Unfit(*shapes.args)
         scalars |= shapes.symbols
         if missing := [name for name in self._needed_scalars if name not in scalars]:
             raise MmaError(f"{missing[0]} is missing and no array's shape tells it: pass {missing[0]}=...")
-        overwritten = self._overwritten(arrays)
+        overwritten, staged = self._overwritten(arrays) - shapes.staged.keys(), {}
+        for name, layout in shapes.staged.items():
+            staged[name] = ref = arrays[name]
+            arrays[name] = ArrayRef.of(name, allocate(ref, *layout, ref.dtype))
 
         like = max(arrays.values(), key=lambda ref: ref.device is not None, default=None)
         for name, layout in shapes.results.items():
@@ -87,18 +113,10 @@ class Signature:
             arrays[name] = ArrayRef.of(name, given[name])
         results = tuple(given[name] for name in self._results)
         result = results[0] if self._results == ["__return"] else results or None
-        return Arguments(arrays, scalars, self._on_device, self._written, overwritten, shapes.work, result)
+        return Arguments(arrays, scalars, self._on_device, self._written, overwritten, shapes.work, result, staged)
 
-    def _by_name(self, positional: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
-        names = self._sdfg.arg_names
-        if len(positional) > len(names):
-            raise MmaError(
-                f"{self._sdfg.name} takes {len(names)} arguments by position, not {len(positional)}: {names}."
-            )
-        given = dict(zip(names, positional, strict=False))
-        if twice := given.keys() & keywords.keys():
-            raise MmaError(f"Argument {min(twice)} is given by position and by name: drop one.")
-        given = self._defaults | given | keywords
+    def _complete(self, given: dict[str, Any]) -> dict[str, Any]:
+        names, given = self._sdfg.arg_names, self._defaults | given
         for name in given.keys() & self._fixed.keys():
             if not np.array_equal(value := given.pop(name), self._fixed[name]):
                 raise MmaError(f"{name} is {value!r}, but it was fixed at {self._fixed[name]}: compile for that value.")
@@ -117,13 +135,13 @@ class Signature:
             raise MmaError(f"Argument {name} is on a GPU, but the graph uses it on the host: pass a NumPy array.")
         if name in self._written and not ref.writable:
             raise MmaError(f"Argument {name} is read-only, but the program writes it: pass a copy.")
-        if ref.size and ref.pointer % wanted.alignment:
-            raise MmaError(f"Argument {name} does not start at a multiple of {wanted.alignment} bytes: pass a copy.")
         return ref
 
     def _scalar(self, name: str, value: Any) -> Any:
+        if isinstance(self.scalar_types[name], dace.dtypes.callback):
+            return value
         dtype = self.scalar_types[name].as_numpy_dtype()
-        value = value.item() if isinstance(value, np.generic) else value
+        value = value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
         if dtype.kind in "iu":
             if not isinstance(value, numbers.Integral) or not np.iinfo(dtype).min <= int(value) <= np.iinfo(dtype).max:
                 raise MmaError(f"{name} is {value!r}, which is no {dtype}: pass one, or declare {name} as dace.int64.")
@@ -134,22 +152,20 @@ class Signature:
 
     def _check_shapes(self, arrays: dict[str, ArrayRef], integers: Values) -> _Shapes:
         shaped = {name: ref for name, ref in arrays.items() if not self._is_flat(name, ref)}
-        extents: list[Equation] = []
-        strides: list[Equation] = []
-        idle_strides: list[Equation] = []
         for name, ref in shaped.items():
-            desc = self._arrays[name]
-            if len(ref.shape) != len(desc.shape):
-                raise MmaError(f"Argument {name} has shape {ref.shape}, not {desc.shape}: pass such an array.")
-            extents += zip(desc.shape, ref.shape, strict=True)
-            for pair, extent in zip(zip(desc.strides, ref.strides, strict=True), ref.shape, strict=True):
-                (strides if extent > 1 and ref.size else idle_strides).append(pair)
-        values = infer_symbols(extents + strides + idle_strides, self._sdfg.constants | self._fixed | integers)
+            if len(ref.shape) != len(shape := self._arrays[name].shape):
+                raise MmaError(f"Argument {name} has shape {ref.shape}, not {shape}: pass such an array.")
+        values, staged = self._lay_out(shaped, self._sdfg.constants | self._fixed | integers)
         for name, ref in arrays.items():
-            if name in shaped:
-                self._check_layout(name, ref, values)
-            elif ref.size < (size := self._evaluate(name, [self._arrays[name].total_size], values)[0]):
+            if name not in shaped and ref.size < (
+                size := self._evaluate(name, [self._arrays[name].total_size], values)[0]
+            ):
                 raise MmaError(f"Argument {name} has {ref.size} elements, but its layout needs {size}: pass more.")
+            if name in self._written and ref.overlaps_itself:
+                raise MmaError(
+                    f"Argument {name} is written, but its strides {ref.strides} give elements one address: pass a copy."
+                )
+        self._check_fit(values)
         self._sizes.check(values)
         results = {}
         for name in (name for name in self._results if name not in arrays):
@@ -159,35 +175,68 @@ class Signature:
             )
             results[name] = shape, steps, size
         symbols = {name: self._scalar(name, value) for name, value in values.items() if name in self.scalar_types}
-        return _Shapes(symbols, self._sizes.work(values), results)
+        return _Shapes(symbols, self._sizes.work(values), results, staged)
+
+    def _lay_out(self, arrays: dict[str, ArrayRef], known: Values) -> tuple[Values, dict[str, Layout]]:
+        """The symbols, and the layout of a copy for each array whose own is not the declared one."""
+        orders = {name: "C" for name, ref in arrays.items() if not ref.is_addressable}
+        while True:
+            values, copies = infer_symbols(self._equations(arrays, orders), known), {}
+            for name, ref in arrays.items():
+                strides = self._strides(name, ref, values)
+                if name not in orders:
+                    fits = not ref.size or all(
+                        n == 1 or a == b for n, a, b in zip(ref.shape, ref.strides, strides, strict=True)
+                    )
+                else:
+                    copy = dataclasses.replace(ref, byte_strides=tuple(step * ref.dtype.itemsize for step in strides))
+                    fits = not copy.overlaps_itself
+                    copies[name] = ref.shape, strides, copy.span_bytes // ref.dtype.itemsize
+                if not fits and orders.get(name) == "F":
+                    raise MmaError(
+                        f"Argument {name} has strides {ref.strides}, but the program declares "
+                        f"{self._arrays[name].strides}, here {strides}, which no copy can have: pass such an array."
+                    )
+                if not fits:
+                    orders[name] = "F" if name in orders else "C"
+                    break
+            else:
+                return values, copies
+
+    def _equations(self, arrays: dict[str, ArrayRef], orders: dict[str, str]) -> list[Equation]:
+        """The most telling first. An array that is copied has a say as if it were packed in the given order."""
+        extents, strides, wishes = list[Equation](), list[Equation](), list[Equation]()
+        for name, ref in arrays.items():
+            desc, axes = self._arrays[name], range(len(ref.shape))
+            extents += zip(desc.shape, ref.shape, strict=True)
+            inner = (ref.shape[axis + 1 :] if orders.get(name) == "C" else ref.shape[:axis] for axis in axes)
+            own = tuple(map(math.prod, inner)) if name in orders else ref.strides
+            for pair, extent in zip(zip(desc.strides, own, strict=True), ref.shape, strict=True):
+                (strides if extent > 1 and ref.size and name not in orders else wishes).append(pair)
+        return extents + strides + wishes
 
     def _is_flat(self, name: str, ref: ArrayRef) -> bool:
         """A container that is larger than its matrix may be passed as a flat buffer."""
         desc = self._arrays[name]
         if name in self._buffers:
-            if len(ref.shape) != 1 or not ref.is_dense:
+            if len(ref.shape) != 1 or not (ref.is_dense and ref.is_addressable):
                 raise MmaError(
                     f"Argument {name} has shape {ref.shape}, but its layout has an offset: pass the flat buffer."
                 )
             return True
-        return len(ref.shape) == 1 and ref.is_dense and len(desc.shape) > 1 and not _is_packed(desc)
+        return (
+            len(ref.shape) == 1 and ref.is_dense and ref.is_addressable and len(desc.shape) > 1 and not _is_packed(desc)
+        )
 
-    def _check_layout(self, name: str, ref: ArrayRef, values: Values) -> None:
+    def _strides(self, name: str, ref: ArrayRef, values: Values) -> tuple[int, ...]:
+        """The declared ones, if the shape is as declared."""
         desc = self._arrays[name]
         shape, strides = self._evaluate(name, desc.shape, values), self._evaluate(name, desc.strides, values)
         if ref.shape != shape:
             fixed = ", ".join(f"{symbol} = {value}" for symbol, value in self._fixed.items())
             remedy = f"it was compiled for {fixed}; compile for these sizes" if fixed else "make them agree"
             raise MmaError(f"Argument {name} has shape {ref.shape}, but {desc.shape} is {shape} here: {remedy}.")
-        if ref.size and any(n > 1 and a != b for n, a, b in zip(shape, ref.strides, strides, strict=True)):
-            raise MmaError(
-                f"Argument {name} has strides {ref.strides}, but the program declares {desc.strides}, here {strides}: "
-                "pass a copy in that order, or declare its strides."
-            )
-        if name in self._written and len(shape) == 2 and TensorLayout(shape, strides).overlaps_itself:
-            raise MmaError(
-                f"Argument {name} is written, but its strides {strides} give elements one address: pass a copy."
-            )
+        return strides
 
     def _evaluate(self, name: str, expressions: Any, values: Values) -> tuple[int, ...]:
         found = [evaluate(expression, values) for expression in expressions]

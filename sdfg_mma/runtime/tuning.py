@@ -16,6 +16,7 @@ from sdfg_mma.arch.integers import positive_integer
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.arch.types import as_dtype
 from sdfg_mma.errors import MmaError
+from sdfg_mma.frontend.source import Source
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.passes.options import Options
 from sdfg_mma.planning.ranking import rank
@@ -24,7 +25,7 @@ from sdfg_mma.planning.winners import size_class, types_and_layout
 from sdfg_mma.product.scopes import in_outermost_symbols
 from sdfg_mma.runtime.clock import Calls, interleaved
 from sdfg_mma.runtime.devices import choose_device
-from sdfg_mma.runtime.program import compile, expand_for_call, own_graph
+from sdfg_mma.runtime.program import compile, expand_for_call
 from sdfg_mma.runtime.samples import Problem, Samples
 from sdfg_mma.runtime.signature import Signature
 from sdfg_mma.runtime.sizes import evaluate
@@ -110,9 +111,11 @@ class Tuner:
 
     def _problems(self, source: Any, arguments: tuple, named: dict[str, Any], precision: str) -> Iterator[Problem]:
         """The call's products that have tilings to choose among."""
-        sdfg, defaults = own_graph(source)
-        expand_for_call(sdfg, Options.parse(self._arch, precision=precision))
-        symbols = sdfg.constants | Signature(sdfg, [], defaults).bind(arguments, named).scalars
+        own = Source(source)
+        given, wanted = own.arguments(arguments, named)
+        graph = own.graph(wanted, given)
+        expand_for_call(sdfg := graph.sdfg, Options.parse(self._arch, precision=precision))
+        symbols = sdfg.constants | Signature(sdfg, [], graph.defaults).bind(graph.named(given)).scalars
         for check, state in sdfg.all_nodes_recursive():
             if isinstance(check, ProductCheck) and check.tilings[0].is_tuned:
                 extents = (in_outermost_symbols(state.sdfg, extent) for extent in (*check.extents, check.count))

@@ -11,7 +11,7 @@ from dace.properties import CodeBlock
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.nodes import ProductCheck, VariantChoice
 from sdfg_mma.product.elementwise import position
-from sdfg_mma.product.fused import FORMAT, FusedNode
+from sdfg_mma.product.fused import FORMATS, FusedNode
 from sdfg_mma.testing.attributes import details_of, unloaded, value_text
 from sdfg_mma.testing.expressions import code_rows, formula, local_variables, mentioned_names
 from sdfg_mma.testing.outline import Line, Name, Phrase, Text, in_any_order, listed
@@ -38,7 +38,7 @@ def library_line(node: nodes.LibraryNode, scope: Scope) -> Line:
             )
     elif isinstance(node, VariantChoice):
         skipped, line.body = {"rule"}, [Line(f"| {row}") for row in node.rule.splitlines()]
-    elif isinstance(node, FusedNode) and _record(node.description).get("format") == FORMAT:
+    elif isinstance(node, FusedNode) and _record(node.description).get("format") in FORMATS:
         skipped, line.body = {"description", "terms"}, _Description(node, scope).lines
     elif package != "sdfg_mma":
         line.body = _names_in_strings(node, scope)
@@ -119,7 +119,7 @@ class _Description:
         return line
 
     def _value(self, key: str, value: Any) -> Text:
-        if key in ("alpha", "beta"):
+        if key in ("alpha", "beta", "scale_a", "scale_b"):
             return formula(self._terms[value], self._scope)
         if key in ("indices", "batch"):
             return listed((self._name("x", index) if index else repr(index) for index in value), "()")

@@ -35,6 +35,11 @@ class Context:
     non_blocking_streams: set[int] = field(default_factory=set)
     gpu_count: int = 1  # they share their memory, but not their kernels' attributes
     current_gpu: int = 0
+    stream_ids: dict[int, int] = field(default_factory=dict)  # where one differs from the handle
+    captures: dict[int, int] = field(default_factory=dict)  # their ids, by stream; the work still runs at once
+    capture_mode: int = 0
+    free_bytes: int | None = None  # if set, a larger allocation fails as on a GPU, and is no fault
+    last_error: int = 0
 
 
 class Device:

@@ -7,16 +7,28 @@ import numpy as np
 from .. import gpu as limits
 from ..allocation import Allocation
 from ..fault import Fault
-from .runtime import Int32, Runtime, entry, put
+from .runtime import Int32, Runtime, entry, get, put
 from .streams import DEFAULT_STREAM
 
+_OUT_OF_MEMORY, _RELAXED = 2, 2  # a cudaError_t, and a cudaStreamCaptureMode
 _ERROR_TEXT = ctypes.create_string_buffer(b"emulated device: see the MmaError")
 
 
-@entry("cudaGetLastError", "cudaPeekAtLastError", "cudaMemPoolSetAttribute", "cudaMemPoolTrimTo")
+@entry("cudaMemPoolSetAttribute", "cudaMemPoolTrimTo")
 @entry("__cudaRegisterFatBinaryEnd", "__cudaUnregisterFatBinary", "__cudaRegisterVar", "__cudaInitModule")
 def _succeed(runtime: Runtime) -> None:
     """Faults are kept for the end of the call, so the host code never sees an error."""
+
+
+@entry("cudaGetLastError")
+def _take_error(runtime: Runtime) -> int:
+    error, runtime.context.last_error = runtime.context.last_error, 0
+    return error
+
+
+@entry("cudaPeekAtLastError")
+def _peek_at_error(runtime: Runtime) -> int:
+    return runtime.context.last_error
 
 
 @entry("cudaGetErrorString", "cudaGetErrorName")
@@ -91,8 +103,12 @@ def _device_attribute(runtime: Runtime, into: int, attribute: Int32, device: Int
 
 
 @entry("cudaMalloc", "cudaMallocAsync")
-def _allocate(runtime: Runtime, into: int, size: int) -> None:
+def _allocate(runtime: Runtime, into: int, size: int) -> int:
     put(into, "Q", 0)
+    _check_no_capture_forbids(runtime, "allocating")
+    if runtime.context.free_bytes is not None and size > runtime.context.free_bytes:
+        runtime.context.last_error = _OUT_OF_MEMORY
+        return _OUT_OF_MEMORY
     if size > limits.MEMORY_BYTES:
         raise Fault(f"out of memory: {size} bytes are more than the GPU has")
     if size:
@@ -102,10 +118,17 @@ def _allocate(runtime: Runtime, into: int, size: int) -> None:
         if device := runtime.current_device():
             device.counters.allocations += 1
             device.counters.allocated_bytes += size
+    return 0
+
+
+def _check_no_capture_forbids(runtime: Runtime, what: str) -> None:
+    if runtime.context.captures and runtime.context.capture_mode != _RELAXED:
+        raise Fault(f"{what} invalidates the capture of a CUDA graph")
 
 
 @entry("cudaFree")
 def _free(runtime: Runtime, address: int) -> None:
+    _check_no_capture_forbids(runtime, "freeing")
     _synchronize_device(runtime)
     _free_in_stream(runtime, address, DEFAULT_STREAM)
 
@@ -216,13 +239,27 @@ def _destroy_stream(runtime: Runtime, stream: int) -> None:
 
 @entry("cudaStreamIsCapturing")
 def _capture_status(runtime: Runtime, stream: int, into: int) -> None:
-    put(into, "i", 0)  # There are no graphs to capture into.
+    put(into, "i", stream in runtime.context.captures)
+    runtime.checked("stream", stream)
+
+
+@entry("cudaStreamGetCaptureInfo", "cudaStreamGetCaptureInfo_v2")
+def _capture_info(runtime: Runtime, stream: int, status: int, into: int) -> None:
+    put(into, "Q", runtime.context.captures.get(stream, 0))
+    _capture_status(runtime, stream, status)
+
+
+@entry("cudaStreamGetId")
+def _stream_id(runtime: Runtime, stream: int, into: int) -> None:
+    put(into, "Q", runtime.context.stream_ids.get(stream, stream))
     runtime.checked("stream", stream)
 
 
 @entry("cudaThreadExchangeStreamCaptureMode")
 def _exchange_capture_mode(runtime: Runtime, mode: int) -> None:
-    put(mode, "i", 0)
+    (wanted,) = get(mode, "i")
+    put(mode, "i", runtime.context.capture_mode)
+    runtime.context.capture_mode = wanted
 
 
 @entry("cudaEventCreate", "cudaEventCreateWithFlags")

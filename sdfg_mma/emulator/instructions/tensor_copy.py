@@ -30,6 +30,7 @@ class Rows(NamedTuple):
     width: int
     skip: int
     swizzle_bytes: int
+    rounds_to_tf32: bool
 
     def chunks(self, start: int) -> np.ndarray:
         """Where the rows' chunks lie in shared memory. A row narrower than the swizzle is padded to its width."""
@@ -83,6 +84,8 @@ def _box(decoder: Decoder, operand: Operand, loads: bool) -> Callable[[Warp, int
         modes = warp.launch.counters.modes
         modes.add(f"TMA {direction}, {tensor.element_bytes}-byte elements, {swizzle.describe(tensor.swizzle_bytes)}")
         modes.add(f"TMA {direction}, {rank}d")
+        if tensor.rounds_to_tf32:
+            modes.add(f"TMA {direction}, rounding to TF32")
         rows = _rows_of_box(tensor, [read(warp).item(lane) for read in coordinates], loads)
         if rows.sizes.min() < rows.width:
             modes.add(f"TMA {direction}, clipped")
@@ -109,7 +112,7 @@ def _rows_of_box(tensor: TensorMap, corner: list[int], loads: bool) -> Rows:
         inside = np.logical_and.outer((indices >= 0) & (indices < tensor.extents[axis]), inside).ravel()
     addresses = (tensor.address + low * element + offsets).astype(np.uint64)
     width, skip = tensor.box[0] * element, (low - first) * element
-    return Rows(addresses, inside * np.uint64(size), width, skip, tensor.swizzle_bytes)
+    return Rows(addresses, inside * np.uint64(size), width, skip, tensor.swizzle_bytes, tensor.rounds_to_tf32)
 
 
 def _load(decoder: Decoder, signal: Operand, multicast: Operand = None) -> Callable[[Warp, int, Rows, int], None]:
@@ -135,12 +138,20 @@ def _load(decoder: Decoder, signal: Operand, multicast: Operand = None) -> Calla
             how = UNCOUNTED * (rank != ranks[0])
             data = warp.launch.memory.read(rows.addresses, rows.sizes, rows.width, 1, reading, how)
             data = np.roll(data, rows.skip, axis=1)
+            data = _rounded_to_tf32(data) if rows.rounds_to_tf32 else data
             chunks = rows.chunks(base | start & offset_bits)
             # The zeros that stand for elements beyond the tensor count as bytes too.
             barrier.complete_bytes(warp, data.size)
             barrier.block.shared.write(chunks, np.full_like(chunks, CHUNK), data, CHUNK, writing)
 
     return copy
+
+
+def _rounded_to_tf32(data: np.ndarray) -> np.ndarray:
+    """To nearest, ties to even. Inf and NaN stay as they are."""
+    bits = data.view(np.uint32)
+    rounded = (bits + 0xFFF + (bits >> 13 & 1)) & np.uint32(0xFFFFE000)
+    return np.where(np.isfinite(bits.view(np.float32)), rounded, bits).view(np.uint8)
 
 
 def _store(warp: Warp, rows: Rows, start: int) -> None:

@@ -3,6 +3,7 @@
 #ifdef __CUDACC__
 
 #include "forms.cuh"
+#include "power.h"
 #include "values.cuh"
 
 namespace sdfg_mma {

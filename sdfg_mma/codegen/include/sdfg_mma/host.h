@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "kept.h"
+#include "power.h"
 #ifndef SDFG_MMA_LINKS_RUNTIME  // `compile` builds it once for all programs
 #include "kept.cpp"
 #endif
@@ -48,14 +49,15 @@ static bool sdfg_mma_aligned(const T *base, int64_t offset, Sizes... sizes) {
 }
 
 template <class State, class T, class... Sizes>
-static CUtensorMap sdfg_mma_encode_in(State *state, bool needed, unsigned box_lines, unsigned swizzle, const T *base,
-                                      int64_t offset, Sizes... sizes) {
+static CUtensorMap sdfg_mma_encode_in(State *state, bool needed, bool to_tf32, unsigned box_lines, unsigned swizzle,
+                                      const T *base, int64_t offset, Sizes... sizes) {
   auto *context = state->gpu_context;
-  const sdfg_mma::MapKey key{{reinterpret_cast<intptr_t>(base + offset), sizeof(T), box_lines, swizzle, sizes...}};
+  const sdfg_mma::MapKey key{{reinterpret_cast<intptr_t>(base + offset), to_tf32 ? 0 : int(sizeof(T)), box_lines, swizzle, sizes...}};
   if (const CUtensorMap *known = sdfg_mma::known_map(sdfg_mma_kept_by(state), key)) return *known;
 
   static const auto encode =
       reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(sdfg_mma::driver_function("cuTensorMapEncodeTiled"));
+  sdfg_mma::bind_context();
   CUtensorMap map{};
   if (!sdfg_mma_aligned(base, offset, sizes...)) {
     sdfg_mma_require_in(context, !needed, "an operand of a TMA load is not aligned; guard it with an AlignmentTest");
@@ -69,7 +71,8 @@ static CUtensorMap sdfg_mma_encode_in(State *state, bool needed, unsigned box_li
     const bool has_stride = axis == 0 || extents[axis] > 1;
     step_bytes[axis] = has_stride ? size[2 * axis] * sizeof(T) : (step_bytes[axis - 1] * extents[axis - 1] + 15) / 16 * 16;
   }
-  const auto type = sizeof(T) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+  const auto type = to_tf32          ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                    : sizeof(T) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
                     : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                     : sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
                                      : CU_TENSOR_MAP_DATA_TYPE_UINT64;

@@ -8,56 +8,75 @@
 #pragma GCC visibility push(hidden)
 namespace sdfg_mma {
 
-constexpr size_t MOST_TENSOR_MAPS = 1024;
+constexpr size_t MOST_TENSOR_MAPS = 1024, MOST_STREAMS = 8;
 
 inline bool operator<(const MapKey &left, const MapKey &right) { return std::memcmp(&left, &right, sizeof left) < 0; }
 
 struct Buffer {
   void *memory = nullptr;
   int64_t bytes = 0;
-  bool captured = false;  // a CUDA graph may hold its address, so it outlives its own growth
   bool lent = false;
-
-  void *grown(int64_t wanted, cudaStream_t stream, std::vector<void *> &outgrown) {
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    cudaStreamIsCapturing(stream, &capture);
-    const bool capturing = capture != cudaStreamCaptureStatusNone;
-    if (bytes < wanted) {
-      cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;  // any other forbids allocating during a capture
-      cudaThreadExchangeStreamCaptureMode(&mode);
-      if (captured || capturing) outgrown.push_back(memory);
-      else if (memory) cudaFree(memory);  // waits for the kernels that still use it
-      *this = {};
-      if (cudaMalloc(&memory, wanted) == cudaSuccess) bytes = wanted;
-      else memory = nullptr;
-      cudaThreadExchangeStreamCaptureMode(&mode);
-    }
-    captured |= capturing;
-    return memory;
-  }
 };
 
+// What one stream, or one capture of a CUDA graph, works in.
 struct StreamMemory {
   Buffer workspace[3];  // for A, B and partial sums
   std::vector<Buffer> temporaries;
+  std::vector<void *> outgrown;  // a CUDA graph holds their addresses
+  cudaStream_t stream = nullptr;
+  bool captured = false;
+  uint64_t last_use = 0;
+
+  void *grow(Buffer &buffer, int64_t wanted) {
+    if (buffer.bytes >= wanted) return buffer.memory;
+    const int mode = exchange_capture_mode(cudaStreamCaptureModeRelaxed);  // any other forbids allocating in a capture
+    if (captured) outgrown.push_back(buffer.memory);
+    else if (buffer.memory) cudaFree(buffer.memory);  // waits for the kernels that still use it
+    buffer = {};
+    if (cudaMalloc(&buffer.memory, wanted) == cudaSuccess) buffer.bytes = wanted;
+    else buffer = {}, cudaGetLastError();  // or the caller's next launch would report it as its own
+    exchange_capture_mode(mode);
+    return buffer.memory;
+  }
+
+  ~StreamMemory() {
+    const int mode = exchange_capture_mode(cudaStreamCaptureModeRelaxed);
+    for (const auto &buffer : workspace) outgrown.push_back(buffer.memory);
+    for (const auto &buffer : temporaries) outgrown.push_back(buffer.memory);
+    for (void *memory : outgrown)
+      if (memory) cudaFree(memory);
+    exchange_capture_mode(mode);
+  }
 };
 
 struct Kept {
   std::map<MapKey, CUtensorMap> tensor_maps;
-  std::map<void *, StreamMemory> memory;  // by stream
-  std::vector<void *> outgrown;
+  std::map<std::pair<bool, unsigned long long>, StreamMemory> memory;  // by a capture's or a stream's id
+  uint64_t uses = 0;
 
+  // Not by handle: a new stream may get that of a destroyed one whose work is still under way.
   StreamMemory &memory_of(cudaStream_t stream) {
-    static thread_local char own_stream;  // one handle stands for each thread's default stream
-    return memory[stream == cudaStreamPerThread ? static_cast<void *>(&own_stream) : stream];
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;
+    cudaStreamGetCaptureInfo(stream, &status, &id);
+    const bool captured = status != cudaStreamCaptureStatusNone;
+    if (!captured) cudaStreamGetId(stream, &id);
+    if (!captured && !memory.contains({false, id})) make_room_for(stream);
+    StreamMemory &own = memory[{captured, id}];
+    own.stream = stream, own.captured = captured, own.last_use = ++uses;
+    return own;
   }
 
-  ~Kept() {
-    for (const auto &[stream, own] : memory) {
-      for (const auto &buffer : own.workspace) cudaFree(buffer.memory);
-      for (const auto &buffer : own.temporaries) cudaFree(buffer.memory);
+  // CUDA tells nobody that a stream has died. One has if its handle is back; else the longest unused goes.
+  void make_room_for(cudaStream_t stream) {
+    auto oldest = memory.end();
+    size_t streams = 0;
+    for (auto at = memory.begin(); at != memory.end(); ++at) {
+      if (at->second.captured) continue;
+      if (at->second.stream == stream && stream != cudaStreamPerThread) return void(memory.erase(at));
+      if (!streams++ || at->second.last_use < oldest->second.last_use) oldest = at;
     }
-    for (void *old : outgrown) cudaFree(old);
+    if (streams >= MOST_STREAMS) memory.erase(oldest);
   }
 };
 
@@ -76,16 +95,18 @@ void keep_map(Kept *kept, const MapKey &key, const CUtensorMap &map) {
 }
 
 void *workspace(Kept *kept, cudaStream_t stream, int slot, int64_t bytes) {
-  return kept->memory_of(stream).workspace[slot].grown(bytes, stream, kept->outgrown);
+  StreamMemory &own = kept->memory_of(stream);
+  return own.grow(own.workspace[slot], bytes);
 }
 
 // The first free buffer whatever its size, so that a second call finds each as large as it needs it.
 void *borrow(Kept *kept, cudaStream_t stream, int64_t bytes) {
-  auto &buffers = kept->memory_of(stream).temporaries;
+  StreamMemory &own = kept->memory_of(stream);
+  auto &buffers = own.temporaries;
   size_t number = 0;
   while (number < buffers.size() && buffers[number].lent) ++number;
   if (number == buffers.size()) buffers.emplace_back();
-  void *memory = buffers[number].grown(bytes > 0 ? bytes : 1, stream, kept->outgrown);
+  void *memory = own.grow(buffers[number], bytes > 0 ? bytes : 1);
   buffers[number].lent = memory != nullptr;
   return memory;
 }
@@ -94,10 +115,26 @@ void give_back(Kept *kept, cudaStream_t stream, const void *memory) {
   for (auto &buffer : kept->memory_of(stream).temporaries) buffer.lent &= buffer.memory != memory;
 }
 
+cudaError_t bind_context() {
+  static const auto current = reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent"));
+  CUcontext context = nullptr;
+  if (!current) return cudaErrorInsufficientDriver;
+  if (const auto error = current(&context); error || context) return cudaError_t(error);
+  int device = 0;
+  cudaGetDevice(&device);
+  return cudaSetDevice(device);
+}
+
+int exchange_capture_mode(int mode) {
+  auto exchanged = cudaStreamCaptureMode(mode);
+  cudaThreadExchangeStreamCaptureMode(&exchanged);
+  return exchanged;
+}
+
 void *driver_function(const char *name) {
   void *function = nullptr;
   cudaDriverEntryPointQueryResult status;
-#if CUDART_VERSION >= 12050
+#if CUDART_VERSION >= 13000  // a runtime of CUDA 12 that is already loaded may be too old for it
   cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, &status);
 #else
   cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, &status);

@@ -27,6 +27,12 @@ void *workspace(Kept *kept, cudaStream_t stream, int slot, int64_t bytes);
 void *borrow(Kept *kept, cudaStream_t stream, int64_t bytes);
 void give_back(Kept *kept, cudaStream_t stream, const void *memory);
 
+// The driver, unlike the runtime, binds no context to a new thread by itself.
+cudaError_t bind_context();
+
+// Returns the thread's mode before.
+int exchange_capture_mode(int mode);
+
 // Null if the driver lacks it. Looking it up spares us linking libcuda, which a machine that builds may not have.
 void *driver_function(const char *name);
 

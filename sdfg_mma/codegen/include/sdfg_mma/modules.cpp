@@ -9,15 +9,6 @@
 #pragma GCC visibility push(hidden)
 namespace sdfg_mma {
 
-// The driver, unlike the runtime, binds no context to a new thread by itself.
-static cudaError_t bind_context() {
-  CUcontext context = nullptr;
-  if (auto error = SDFG_MMA_DRIVER(cuCtxGetCurrent, &context); error || context) return error;
-  int device = 0;
-  cudaGetDevice(&device);
-  return cudaSetDevice(device);
-}
-
 // Modules stay loaded, since a CUDA graph may hold their kernels and other programs share them.
 static cudaError_t load(Module &module) {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;  // the first launch may be a captured one

@@ -129,10 +129,31 @@ SDFG_MMA_DEVICE uint32_t planes(float low, float high, int number) {
   return both;
 }
 
+// ---- sums that may have left their type's range
+
 SDFG_MMA_DEVICE bool is_doubtful(float sum) { return is_tiny(sum) || magnitude(sum) >= LARGE; }
+SDFG_MMA_DEVICE bool is_doubtful(double sum) {
+  const uint32_t exponent = uint32_t(__double2hiint(sum)) >> 20 & 0x7FF;
+  return (exponent < 54 && sum != 0) || exponent >= 2046;
+}
 
 template <Complex T>
 SDFG_MMA_DEVICE bool is_doubtful(T sum) { return is_doubtful(sum.real()) | is_doubtful(sum.imag()); }
+
+template <class T>
+SDFG_MMA_DEVICE bool is_zero(T value) { return component(value, 0) == 0 && component(value, 1) == 0; }
+
+// Whether it would lift products that have underflowed to zero back into the normal range.
+template <class T>
+SDFG_MMA_DEVICE bool is_huge(T factor) {
+  const auto real = component(factor, 0), imaginary = component(factor, 1);
+  return real * real + imaginary * imaginary >= (sizeof real == 4 ? 0x1p46f : 0x1p104f);
+}
+
+// Half of TF32's last place is added, so that the tensor core's truncation rounds. A NaN comes out quiet.
+SDFG_MMA_DEVICE uint32_t tf32(float value) {
+  return __float_as_uint(__fmaf_rn(__uint_as_float(__float_as_uint(value) & 0xFF800000), 0x1p-11f, value));
+}
 
 // ---- arithmetic that no compiler flag contracts or flushes to zero; integers wrap
 

@@ -1,0 +1,1 @@
+"""DaCe's Python frontend, held to NumPy's meaning. It subclasses DaCe's, which stays as it is for everybody else."""
