@@ -393,3 +393,24 @@ def test_the_emulator_says_what_a_solver_needs():
 
     with pytest.raises(MmaError, match=r"cholesky needs cuSOLVER.*run .* on a GPU"):
         compiled(program, np.eye(4))
+
+
+def test_many_independent_statements_stay_on_the_callers_stream():
+    def program(A, B, C, x):
+        x = x @ C + 1
+        C[-2:2:-1] += A[6::-2][:3] + x[::-1]
+        x = x * 2 + 1
+        return x, C[5:6, 5:6] + B[7:8, 0:1]
+
+    assert set(agrees(program, *values((8, 8), (8, 8), (8, 8), 8)).counters.streams) == {0}
+
+
+def test_a_loop_that_never_runs_and_a_transpose_of_one_row():
+    def program(A, C):
+        for i in range(0):
+            C[i] -= A[i - 1] @ A
+        for i in range(7, -1, -1):
+            C[i] = C[i - 1] * 2
+        return A + A[5:6].T
+
+    agrees(program, *values((8, 8), (8, 8)))

@@ -112,6 +112,8 @@ def lower_host(sdfg: dace.SDFG, options: Options, first_slot: int) -> tuple[Host
     )
     # After an error, such as a lack of memory, a copy's pointers may be null.
     codes["Frame"] = _COPY.sub(r"\g<0>if (!__state->gpu_context->lasterror) ", codes["Frame"])
+    # All are the caller's one stream, and DaCe may number more of them than it has room for.
+    codes = {title: re.sub(r"(gpu_context->streams)\[\d+\]", r"\1[0]", code) for title, code in codes.items()}
     needs_cmake = not (codes.keys() <= {"Frame", "CUDA"} and _NEED_NO_CMAKE.issuperset(environments))
     needs_cmake |= bool(changed_settings()) or _adds_code(sdfg, "frame")
     kernels: list[KernelCode] = []

@@ -15,9 +15,9 @@ from dace.frontend.python.memlet_parser import MemletExpr
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.assumptions import NEGATIVE
 from sdfg_mma.frontend.control import Control
-from sdfg_mma.passes.constants import ZERO
 from sdfg_mma.product.extents import exact
 
+ZERO = dace.symbol("mma_zero")  # which every call passes
 Item: TypeAlias = tuple[Any, Any, Any] | sympy.Expr | None  # start, stop and step; an index; or a new axis
 
 

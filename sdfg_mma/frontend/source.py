@@ -13,8 +13,9 @@ from dace.frontend.python.parser import DaceProgram
 
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.assumptions import Assumption, Site, always_wrapping, broken_sites
+from sdfg_mma.frontend.indexing import ZERO
 from sdfg_mma.frontend.program import Program, parse
-from sdfg_mma.passes.constants import ZERO, fix_symbols
+from sdfg_mma.passes.constants import fix_symbols
 from sdfg_mma.passes.names import rename_reserved
 from sdfg_mma.passes.wide import Sizes, widen_symbols
 
@@ -97,7 +98,7 @@ class Source:
             given, wanted = self.arguments((), self._example)
         while True:
             graph = self._graph(wanted, {name: (given or {})[name] for name, _ in wanted.kinds})
-            needed = graph.needed_for(graph.sdfg.constants)
+            needed = graph.needed_for(graph.sdfg.constants | {ZERO.name: 0})
             needed = dataclasses.replace(needed, clamped=needed.clamped | always_wrapping(graph.assumptions))
             if needed == wanted:
                 return graph
@@ -109,7 +110,7 @@ class Source:
         else:
             sdfg, defaults, assumptions = self._parsed(wanted, values)
         if ZERO.name in sdfg.free_symbols:
-            sdfg.add_constant(ZERO.name, ZERO.dtype.type(0), dace.data.Scalar(ZERO.dtype))
+            defaults[ZERO.name] = 0
         if self._symbols is not None:
             fix_symbols(sdfg, self._symbols)
         sizes, renamed = Sizes.of(sdfg), rename_reserved(sdfg)

@@ -169,6 +169,8 @@ def _read_nested(inside: Scope, node: nodes.NestedSDFG) -> _Body:
 def _over_iterations(body: _Body, axes: dict[str, Axis]) -> Chain:
     taken = {index for link in body.links for index in link.extents}
     indices = {name: dace.utils.find_new_name(name, taken) for name, axis in axes.items() if axis.count != 1}
+    if any(axis.count.is_number and axis.count < 1 for axis in axes.values()):
+        raise Unfusable("it never runs")
     picked = {name: f"picked_{name}" for name in body.picks}
     changing = {*axes, *picked}
     if not body.links or (len(indices) > 1 and not all(axes[name].start.is_zero for name in indices)):

@@ -13,8 +13,6 @@ from sdfg_mma.errors import MmaError
 from sdfg_mma.nodes import Block
 from sdfg_mma.product.extents import exact
 
-ZERO = dace.symbol("mma_zero")  # a constant that stays a symbol, since DaCe has no array of a literal size 0
-
 
 def fix_symbols(sdfg: dace.SDFG, symbols: Any) -> None:
     """`sdfg.specialize`, for values that have been checked."""
@@ -44,7 +42,7 @@ def substitute_constants(sdfg: dace.SDFG) -> None:
     Code keeps their names, and so their types. A graph with blocks is left alone: its kernels have been chosen.
     """
     is_integer = (name for name, value in sdfg.constants.items() if isinstance(value, numbers.Integral))
-    values = {name: int(sdfg.constants[name]) for name in is_integer if name in sdfg.symbols and name != ZERO.name}
+    values = {name: int(sdfg.constants[name]) for name in is_integer if name in sdfg.symbols}
     if values and not any(isinstance(node, Block) for node, _ in sdfg.all_nodes_recursive()):
         _substitute(sdfg, values)
 

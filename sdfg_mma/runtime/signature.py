@@ -15,7 +15,6 @@ import numpy as np
 from dace import data
 
 from sdfg_mma.errors import MmaError
-from sdfg_mma.passes.constants import ZERO
 from sdfg_mma.runtime.aliasing import reads_come_first
 from sdfg_mma.runtime.arrays import ArrayRef, allocate
 from sdfg_mma.runtime.sizes import Equation, ProductSizes, Values, evaluate, infer_symbols
@@ -63,7 +62,6 @@ class Signature:
         self._check_fit = check_fit
         self._sdfg, self._defaults, self._sizes = sdfg, defaults, ProductSizes(sdfg)
         self._fixed = {name: int(one) for name, one in sdfg.constants.items() if isinstance(one, numbers.Integral)}
-        self._fixed.pop(ZERO.name, None)
         descs = {name: desc for name, desc in sdfg.arrays.items() if not desc.transient}
         self._arrays = {name: desc for name, desc in descs.items() if isinstance(desc, data.Array)}
         self.scalar_types = {name: desc.dtype for name, desc in descs.items() if isinstance(desc, data.Scalar)}
