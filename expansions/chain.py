@@ -89,7 +89,10 @@ class _ChainBuilder(KernelBuilder):
             self.team = self.compute("team", WaveIndex)
         for index, tensor in self._chain.picks.items():
             source = tensor.element(self._indices)
-            self._indices[index] = self.compute(self.unused("pick"), IndexLoad, tensor.dtype, _indices=source)
+            picked = (one for link in self._chain.links for one in link.tensors.values() if index in one.indices)
+            extent = next((one.extent(index) for one in picked), 0)
+            dtype = tensor.dtype if tensor.dtype.bytes >= 4 else dace.int32
+            self._indices[index] = self.compute(self.unused("pick"), IndexLoad, dtype, _indices=source, extent=extent)
         self._load([(tensor, slot) for tensor, slot in self._layout.loads if not slot.shared], self._among)
 
     def multiply_link(self, link: Link) -> None:

@@ -64,7 +64,6 @@ class KernelBuilder(GraphBuilder):
         return self.fragments(f"{role.lower()}_fragments", role, *outer, self.plan.planes(role))
 
     def shared(self, name: str, dtype: dace.typeclass, shape: tuple[int, ...], **details: Any) -> Container:
-        """DaCe lays these out in the order of their names, so tiles must sort before anything smaller."""
         return self.transient(
             name, data.Array(dtype, shape, storage=_SHARED, lifetime=dace.AllocationLifetime.SDFG, **details)
         )

@@ -32,10 +32,6 @@ def read_only(array):
         ({"A": ones(4, 6).tolist()}, "A is a list"),
         ({"A": ones(24)}, r"A has shape \(24,\)"),
         ({"B": ones(7, 8)}, r"B has shape \(7, 8\)"),
-        ({"B": ones(8, 6).T}, "B has strides"),
-        ({"B": ones(6, 16)[:, :8]}, "B has strides"),
-        ({"B": ones(6, 8)[::-1]}, "B has the strides"),
-        ({"B": np.frombuffer(bytes(97), np.float16, offset=1).reshape(6, 8)}, "multiple of 2 bytes"),
         ({"B": None}, "B is a NoneType"),
         ({"C": read_only(np.zeros((4, 8), np.float32))}, "C is read-only"),
         ({"K": 5}, "has shape"),
@@ -48,6 +44,23 @@ def test_a_bad_argument(run, changes, complaint):
     with pytest.raises(MmaError, match=complaint):
         run(**{"A": ones(4, 6), "B": ones(6, 8), "C": c} | changes)
     assert (c == 7).all()
+
+
+@pytest.mark.parametrize(
+    "b",
+    [
+        ones(8, 6).T,
+        ones(6, 16)[:, :8],
+        ones(6, 8)[::-1],
+        np.frombuffer(bytearray(97), np.float16, offset=1).reshape(6, 8),
+    ],
+    ids=["transposed", "padded", "reversed", "misaligned"],
+)
+def test_another_layout_is_copied(run, b):
+    a, c = ones(4, 6), np.zeros((4, 8), np.float32)
+    b[...] = np.arange(48).reshape(6, 8)
+    run(A=a, B=b, C=c)
+    np.testing.assert_array_equal(c, a @ b)
 
 
 def test_missing_and_surplus_arguments(run):

@@ -106,22 +106,69 @@ def context(monkeypatch):
 
 
 def allocations_of(call, cupy):
+    """From CuPy's pool, and from CUDA itself."""
+    cupy.events.clear()
     before = cupy.counters.allocations
     call()
-    return cupy.counters.allocations - before
+    return [step for step, _ in cupy.events].count("allocate"), cupy.counters.allocations - before
 
 
 def test_workspace_is_kept_by_stream_and_capture_and_not_by_handle(cupy, context):
     call = sdfg_mma.compile(with_temporary, device="gpu").prepare(cupy.asarray(A), cupy.asarray(B))
-    stream = cupy.new_stream()
+    stream, arguments = cupy.new_stream(), len(cupy.blocks)
     call()
-    held = len(context.allocations)
-    assert allocations_of(call, cupy) == 0
+    assert (held := len(cupy.blocks) - arguments) and allocations_of(call, cupy) == (0, 0)
     context.stream_ids[stream] = 7  # the stream has died, and another has got its handle
-    assert allocations_of(call, cupy) > 0 and len(context.allocations) == held
+    assert allocations_of(call, cupy)[0] == held == len(cupy.blocks) - arguments
     for capture in (1, 2):
         context.captures[stream] = capture
-        assert allocations_of(call, cupy) > 0 and allocations_of(call, cupy) == 0
+        assert allocations_of(call, cupy) == (0, held) and allocations_of(call, cupy) == (0, 0)
+    context.captures.clear()
+
+
+def test_the_workspace_of_a_dead_stream_or_program_goes_back_to_the_pool(cupy, context):
+    run, a, b = sdfg_mma.compile(with_temporary, device="gpu"), cupy.asarray(A), cupy.asarray(B)
+    run(a, b)
+    first, for_one, others = cupy.stream, len(cupy.blocks) - 2, []
+    for _ in range(3):
+        cupy.new_stream()
+        others.append(cupy.stream)
+        run(a, b)
+    assert len(cupy.blocks) == 2 + 4 * for_one > 2
+    cupy.stream, others[:] = first, []
+    run(a, b)
+    assert len(cupy.blocks) == 2 + for_one
+    del run
+    gc.collect()
+    assert len(cupy.blocks) == 2
+
+
+def test_torch_gives_the_stream_and_the_workspace_and_cupys_stream_is_ordered_around_it(cupy, context, monkeypatch):
+    class Tensor:
+        is_cuda, requires_grad, layout, dtype, device = True, False, None, "float16", SimpleNamespace(index=0)
+
+        def __init__(self, array):
+            self.array, self.shape, self.detach = array, array.shape, lambda: self
+            self.data_ptr, self.stride = lambda: array.data.ptr, lambda: (128, 1)
+            self.is_conj = self.is_neg = lambda: False
+
+    def empty(size, dtype, device):
+        taken.append(size)
+        return Tensor(cupy.asarray(np.empty(size, np.uint8)))
+
+    taken, torchs, cupys = [], cupy.new_stream(), cupy.new_stream()
+    streams = SimpleNamespace(_cuda_getCurrentRawStream=lambda number: torchs)
+    torch = SimpleNamespace(Tensor=Tensor, strided=None, uint8=None, empty=empty, _C=streams)
+    torch.autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=lambda tensor: None))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    a, b = Tensor(cupy.asarray(A)), cupy.asarray(B)
+    call = sdfg_mma.compile(with_temporary, device="gpu").prepare(a, b)
+    call()
+    assert (a.array.host == A @ B).all() and A.nbytes in taken and set(cupy.counters.streams) == {torchs}
+    assert cupy.ordered == [(cupys, torchs), (torchs, cupys)]
+    context.captures[torchs] = 1
+    call()
+    assert len(cupy.ordered) == 2, "a capture may wait for nothing outside it"
     context.captures.clear()
 
 
@@ -135,12 +182,11 @@ def test_a_first_call_and_a_collection_may_fall_into_a_capture(cupy, context):
     assert len(context.allocations) <= held and context.capture_mode == 0
 
 
-def test_running_out_of_memory_launches_nothing_and_leaves_no_error_behind(cupy, context, capfd):
+def test_running_out_of_memory_launches_nothing_and_leaves_no_error_behind(cupy, context):
     run, a, b = sdfg_mma.compile(with_temporary, device="gpu"), cupy.asarray(A), cupy.asarray(B)
-    context.free_bytes = 1024
-    with pytest.raises(MmaError):
+    context.free_bytes, cupy.is_exhausted = 1024, True
+    with pytest.raises(MmaError, match="free some GPU memory"):
         run(a, b)
-    assert "free some GPU memory" in capfd.readouterr().err
     assert (cupy.counters.launches, context.last_error) == (0, 0)
     context.free_bytes = None
     run(a, b)

@@ -32,6 +32,11 @@ _CMAKE_SETTINGS = (
 )
 _BINDING = f"""
 DACE_EXPORTED void sdfg_mma_bind({PROGRAM}_state_t *__state, void *modules) {{ __state->mma_modules = modules; }}
+DACE_EXPORTED void sdfg_mma_use_pool(void *pool) {{ sdfg_mma::use_pool(static_cast<sdfg_mma::Pool *>(pool)); }}
+DACE_EXPORTED const char *sdfg_mma_take_complaint() {{
+  const char *complaint = sdfg_mma_complaint;
+  return sdfg_mma_complaint = nullptr, complaint;
+}}
 DACE_EXPORTED int sdfg_mma_exchange_capture_mode(int mode) {{ return sdfg_mma::exchange_capture_mode(mode); }}
 """
 _COPY = re.compile(r"^ *(?=(?:DACE_GPU_CHECK\()?cudaMem(?:cpy|set).*(?:__dace_current_stream|__state))", re.MULTILINE)

@@ -51,10 +51,10 @@ def make_labels_identifiers(sdfg: dace.SDFG) -> None:
             node.label = as_identifier(node.label)
 
 
-def make_library_labels_identifiers(sdfg: dace.SDFG) -> None:
-    """DaCe's own expansions name tasklets and graphs after their node."""
+def make_library_labels_identifiers(sdfg: dace.SDFG, only_with: str = "") -> None:
+    """DaCe's own expansions name tasklets and graphs after their node, and its viewer takes a label for markup."""
     for node, _ in sdfg.all_nodes_recursive():
-        if isinstance(node, nodes.LibraryNode):
+        if isinstance(node, nodes.LibraryNode) and only_with in node.name + node.label:
             node.name, node.label = as_identifier(node.name), as_identifier(node.label)
 
 

@@ -17,6 +17,7 @@ from dace.codegen.prettycode import CodeIOStream
 from dace.codegen.target import TargetCodeGenerator
 from dace.sdfg import utils
 from dace.sdfg.scope import is_devicelevel_gpu, is_in_scope
+from dace.transformation.passes.gpu_shared_memory import is_shared_container
 
 from sdfg_mma import toolchain
 from sdfg_mma.arch.swizzle import TILE_ALIGNMENT
@@ -86,6 +87,7 @@ class KernelTarget(TargetCodeGenerator):
         self.kernels: list[tuple[KernelCode, str]] = []  # with its launcher
         self.dispatcher.register_map_dispatcher(Launch, self)
         _check_thread_blocks(sdfg)
+        _put_tiles_first(sdfg)
 
     @staticmethod
     def cmake_files() -> list[str]:
@@ -272,8 +274,17 @@ def _check_thread_blocks(sdfg: dace.SDFG) -> None:
             raise MmaError(f"{node} has lost its GPU_ThreadBlock map: move the graph to the GPU before expanding.")
 
 
+def _put_tiles_first(root: dace.SDFG) -> None:
+    """DaCe packs a graph's shared containers in the order of their names, and ignores their alignment."""
+    for sdfg in root.all_sdfgs_recursive():
+        shared = {name: desc for name, desc in sdfg.arrays.items() if is_shared_container(desc)}
+        tiles = {name for name, desc in shared.items() if desc.alignment == TILE_ALIGNMENT}
+        last = max(tiles, default="")
+        for name in sorted(name for name in shared.keys() - tiles if name < last):
+            sdfg.replace(name, dace.utils.find_new_name(f"{last}_{name}", {*sdfg.arrays, *sdfg.symbols}))
+
+
 def _check_tile_alignment(kernel: Any) -> None:
-    """DaCe packs shared containers in the order of their names and ignores their alignment."""
     for node, state in kernel.all_nodes_recursive():
         desc = node.desc(state.sdfg) if isinstance(node, nodes.AccessNode) else None
         if isinstance(desc, data.View) and desc.alignment == TILE_ALIGNMENT:
@@ -281,7 +292,7 @@ def _check_tile_alignment(kernel: Any) -> None:
             if offset % TILE_ALIGNMENT:
                 raise MmaError(
                     f"{node.data} would start at byte {offset} of shared memory, no multiple of {TILE_ALIGNMENT}: "
-                    "give other shared containers names that sort after it."
+                    "move it to the kernel's outermost graph, or pad the shared containers of the graphs around it."
                 )
 
 

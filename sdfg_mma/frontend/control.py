@@ -12,11 +12,10 @@ from dace.frontend.python import astutils
 from dace.frontend.python.newast import ProgramVisitor
 
 from sdfg_mma.arch.types import is_integer
-from sdfg_mma.codegen.environments import MmaHost
-from sdfg_mma.codegen.labels import as_message
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.assumptions import PARSING, Assumption, Frame, Loop, Site, is_never_negative
 from sdfg_mma.product.extents import canonical, exact, forwards
+from sdfg_mma.product.guards import guard_code
 
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Name, ast.Constant, ast.Load, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv)
 _LOGIC = (ast.BoolOp, ast.Compare, ast.cmpop, ast.boolop, ast.Not)
@@ -74,13 +73,11 @@ class Control(ProgramVisitor):
             raise MmaError(f"{refusal}: correct the program or its sizes.")
 
     def guard(self, margins: list[Any], node: ast.AST, complaint: str) -> None:
-        """Stops a call in which one of these is negative, if that depends on its data."""
-        open_ones = [exact(one) for one in margins if not self.parsing.is_known(self.parsing.resolved(one))]
-        if open_ones and not self.map_symbols:
-            holds, message = " and ".join(f"{one} >= 0" for one in open_ones), f"line {node.lineno}: {complaint}"  # type: ignore[attr-defined]
-            code = f'sdfg_mma_require({holds}, "{as_message(message)}")'
-            tasklet = self._add_state("guard").add_tasklet("guard", {}, {}, code, side_effects=True)
-            tasklet.environments = {MmaHost.full_class_path()}
+        """Stops a call that gets here with one of these negative."""
+        if margins:
+            holds = " and ".join(f"{dace.symbolic.symstr(exact(one))} >= 0" for one in margins)
+            code = guard_code(holds, f"line {node.lineno}: {complaint}")  # type: ignore[attr-defined]
+            self._add_state("guard").add_tasklet("guard", {}, {}, code, side_effects=True)
 
     def _note(self, margin: Any, site: Site, refusal: str) -> bool:
         """False if it never holds."""

@@ -1,17 +1,22 @@
 """Copies and elementwise stores, with NumPy's broadcasting."""
 
 import ast
-from collections.abc import Sequence
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import dace
+import numpy as np
 import sympy
 from dace import data, subsets
+from dace.frontend.common import op_repository
 
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.indexing import Index, Indexing
 from sdfg_mma.product.extents import exact, provably_equal, range_length
 from sdfg_mma.product.graph_edits import point
+from sdfg_mma.product.guards import guard_code
 
 
 class Elementwise(Indexing):
@@ -31,6 +36,84 @@ class Elementwise(Indexing):
         code = f"__out = dace.{dtype.to_string()}(__inp)" if dtype else "__out = __inp"
         self._add_map(label, shape, {"__inp": read}, code, written)
         return result
+
+    def elementwise(
+        self, node: ast.AST, label: str, value: str, operands: list[Any], dtype: dace.typeclass, guard: str = ""
+    ) -> str:
+        """A new array. `value` is code, in which `operand_code` stands for each operand."""
+        shapes = list(map(self.shape_of, operands))
+        shape = [sympy.S.One] * max(map(len, shapes))
+        indices, inputs = _indices(len(shape)), {}
+        for place, (operand, own) in enumerate(zip(operands, shapes, strict=True)):
+            for axis, length in enumerate(own, -len(own)):
+                shape[axis] = length if shape[axis] == 1 else shape[axis]
+                for gap in (length - shape[axis], shape[axis] - length) if length != 1 else ():
+                    self.requires(
+                        gap, node, f"the shapes {', '.join(str(tuple(one)) for one in shapes)} do not broadcast"
+                    )
+            if isinstance(operand, str):
+                read = [0 if length == 1 else indices[axis] for axis, length in enumerate(own, -len(own))]
+                inputs[self.operand_code(place, operand)] = dace.Memlet(data=operand, subset=point(read or [0]))
+        result = self.add_array(self.get_target_name(), shape, dtype)
+        written = dace.Memlet(data=result, subset=point(indices or [0]))
+        self._add_map(label, shape, inputs, f"{guard}\n__out = {value}".strip(), written)
+        return result
+
+    def operand_code(self, place: int, operand: Any) -> str:
+        if isinstance(operand, sympy.Basic):
+            return f"({dace.symbolic.symstr(operand)})"
+        return f"__in{place + 1}" if isinstance(operand, str) else f"({np.asarray(operand).item()!r})"
+
+    def constant_array(self, values: np.ndarray) -> str:
+        """A kernel fills it. DaCe would hand kernels the address of a constant on the host."""
+        result, indices = (
+            self.add_array("constant", values.shape, dace.typeclass(values.dtype.type)),
+            _indices(values.ndim),
+        )
+        place = sum(index * math.prod(values.shape[axis + 1 :]) for axis, index in enumerate(indices))
+        cast = f"dace.{self.sdfg.arrays[result].dtype.to_string()}"
+
+        def choice(low: int, high: int) -> str:
+            if (middle := (low + high) // 2) == low:
+                return f"{cast}({values.flat[low].item()!r})"
+            return f"({choice(low, middle)} if {place} < {middle} else {choice(middle, high)})"
+
+        written = dace.Memlet(data=result, subset=point(indices or [0]))
+        self._add_map("constant", values.shape, {}, f"__out = {choice(0, values.size)}", written)
+        return result
+
+    def index_array(self, node: ast.AST, given: Any, extent: sympy.Expr) -> Any:
+        if isinstance(given, list) and all(type(one) is int for one in given):
+            given = self.constant_array(np.array(given))
+        if not self.is_array(given) or self.sdfg.arrays[given].dtype == dace.bool_:
+            return given
+        index, length = "dace.int64(__in1)", self.operand_code(1, extent)
+        guard = guard_code(f"{index} >= -{length} and {index} < {length}", "an index lies outside its axis")
+        code = f"{index} + {length} if {index} < 0 else {index}"
+        return self.elementwise(node, "indices_within_axis", code, [given], dace.int64, guard)
+
+    @contextlib.contextmanager
+    def new_state(self, label: str) -> Iterator[dace.SDFGState]:
+        state = self._add_state(label)
+        state.set_default_lineinfo(self.current_lineinfo)
+        yield state
+        state.set_default_lineinfo(None)
+
+    def daces(self, name: str, *arguments: Any, **named: Any) -> Any:
+        """What DaCe makes of a call of this function."""
+        with self.new_state(name.rpartition(".")[2]) as state:
+            result = op_repository.Replacements.get(name)(self, self.sdfg, state, *arguments, **named)
+        if isinstance(result, tuple):  # it has added states
+            self.last_block, result = result[0].last_state, result[1]
+        return result
+
+    def with_shape(self, name: str, shape: list[sympy.Expr]) -> str:
+        """For a result that differs from NumPy's only in axes of length one."""
+        if self.shape_of(name) == shape:
+            return name
+        if not self.shape_of(name):
+            return self.gather(name, shape, lambda at: [])
+        return self.add_view(name, shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
     def copy(self, name: str, dtype: Any = None) -> str:
         return self.gather(name, self.shape_of(name), list, dtype=dtype)

@@ -1,7 +1,8 @@
-"""The functions of NumPy's that DaCe's frontend gets wrong, or lacks: products, reshapes, reductions and `out=`."""
+"""The functions of NumPy's that DaCe's frontend gets wrong, or lacks: products, reshapes, choices and `out=`."""
 
 import ast
 import contextlib
+import functools
 import math
 import string
 from collections.abc import Callable
@@ -10,28 +11,48 @@ from typing import Any
 import dace
 import numpy as np
 import sympy
-from dace.frontend.common import op_repository
 from dace.frontend.python import astutils
+from dace.frontend.python.replacements.ufunc import ufuncs
 from dace.libraries import blas
 from dace.symbolic import int_floor
 
+from sdfg_mma.arch.types import is_complex
 from sdfg_mma.errors import MmaError
-from sdfg_mma.frontend.variables import Variables
+from sdfg_mma.frontend.reductions import Reductions
 from sdfg_mma.product.extents import exact, provably_equal
 
 _PLACE_OF_OUT = {np.dot: 2, np.clip: 3}
-_REDUCTIONS = {np.sum: "sum", np.mean: "mean", np.max: "max", np.amax: "max", np.min: "min", np.amin: "min"}
-_METHODS = {name: getattr(np, name) for name in ("dot", "reshape", "ravel", "transpose", "sum", "mean", "max", "min")}
-_VIEWING = (np.flip, np.rot90, np.real, np.imag)  # of which DaCe makes copies
+_REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "max", "amax": "max", "min": "min", "amin": "min"}
+_COMPOSED = ("any", "all", "count_nonzero", "argmax", "argmin", "var", "std")
+_OTHERS = (
+    "matmul",
+    "dot",
+    "einsum",
+    "tensordot",
+    "outer",
+    "reshape",
+    "ravel",
+    "transpose",
+    "swapaxes",
+    "where",
+    "round",
+    "real",
+    "imag",
+    "array",
+)
+_METHODS = {
+    name: getattr(np, name) for name in (*_REDUCTIONS, *_COMPOSED, *_OTHERS) if callable(getattr(np.ndarray, name, 0))
+}
+_VIEWING = (np.flip, np.rot90)  # of which DaCe makes copies
 _VIEWING_ATTRIBUTES = ("T", "real", "imag", "flat")
 
 
-class Functions(Variables):
+class Functions(Reductions):
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         if node.attr not in _VIEWING_ATTRIBUTES or not self.is_array(source := self._value_of(node.value)):
             return super().visit_Attribute(node)
-        if node.attr == "T":
-            return self._transpose(node, source)
+        if node.attr != "flat":
+            return {"T": self._transpose, "real": self._real, "imag": self._imag}[node.attr](node, source)
         return self._as_view_of(source, super().visit_Attribute(self._applied_to(source, node)))
 
     def visit_BinOp(self, node: ast.BinOp) -> Any:
@@ -41,17 +62,23 @@ class Functions(Variables):
 
     def visit_Call(self, node: ast.Call, create_callbacks: bool = False) -> Any:
         function = self._function_of(node.func)
-        if (
-            function is None
-            and isinstance(node.func, ast.Attribute)
-            and node.func.attr in (*_METHODS, "flatten", "fill")
+        if function is None and isinstance(method := node.func, ast.Attribute):
+            if _root_of(method) is None or method.attr in (*_METHODS, "flatten", "fill"):
+                return self._method(node, method)
+        name = getattr(node.func, "id", None)
+        if name == "PyMod":  # which DaCe has made of %
+            return [self._visit_op(ast.copy_location(ast.BinOp(None, ast.Mod(), None), node), *node.args)]  # type: ignore[arg-type]
+        if name in ("max", "min", "round") and function is None and not node.keywords:
+            return [self._builtin(node, name)]
+        if getattr(function, "__module__", None) not in ("numpy", "numpy.linalg") and not isinstance(
+            function, np.ufunc
         ):
-            return self._method(node, node.func)
-        if getattr(function, "__module__", None) != "numpy" and not isinstance(function, np.ufunc):
             return super().visit_Call(node, create_callbacks)
         out, node = _split_off_out(function, node)
         own = self._own_functions().get(function)
-        if own is not None:
+        if _is_plain_ufunc(function, node):
+            result = [self.ufunc(node, function, *map(self._parse_function_arg, node.args))]
+        elif own is not None:
             named = self._keywords(node)
             result = [own(node, *map(self._parse_function_arg, node.args), **named)]
         elif function in _VIEWING and node.args and self.is_array(source := self._value_of(node.args[0])):
@@ -67,27 +94,17 @@ class Functions(Variables):
         return [target]
 
     def _own_functions(self) -> dict[Any, Callable[..., Any]]:
-        def reducing(name: str) -> Callable[..., Any]:
-            return lambda *arguments, **named: self._reduce(name, *arguments, **named)
-
-        products: dict[Any, Any] = {
-            np.matmul: self._matmul,
-            np.dot: self._dot,
-            np.einsum: self._einsum,
-            np.tensordot: self._tensordot,
-        }
-        reductions = {function: reducing(name) for function, name in _REDUCTIONS.items()}
-        return {
-            **products,
-            **reductions,
-            np.reshape: self._reshape,
-            np.ravel: self._ravel,
-            np.transpose: self._transpose,
+        own: dict[str, Any] = {name: functools.partial(self.reduce, kind) for name, kind in _REDUCTIONS.items()}
+        own |= {name: getattr(self, name) for name in _COMPOSED} | {name: getattr(self, f"_{name}") for name in _OTHERS}
+        return {getattr(np, name): one for name, one in own.items()} | {
+            np.around: self._round,
+            np.linalg.norm: self.norm,
         }
 
     def _function_of(self, node: ast.expr) -> Any:
-        name = astutils.rname(node).partition(".")[0] if isinstance(node, ast.Name | ast.Attribute) else None
-        if name in self.globals and name not in self.variables:
+        if (name := _root_of(node)) in self.closure.callbacks:  # a function that DaCe lacks, under a name of its own
+            node = ast.parse(self.closure.callbacks[name][0], mode="eval").body
+        if (name := _root_of(node)) in self.globals and name not in self.variables:
             with contextlib.suppress(SyntaxError):
                 return astutils.evalnode(node, self.globals)
         return None
@@ -95,7 +112,7 @@ class Functions(Variables):
     def _method(self, node: ast.Call, method: ast.Attribute) -> Any:
         source = self._value_of(method.value)
         call = ast.copy_location(ast.Call(self._applied_to(source, method), node.args, node.keywords), node)
-        if not self.is_array(source):
+        if not self.is_array(source) or method.attr not in (*_METHODS, "flatten", "fill"):
             return super().visit_Call(call if isinstance(source, str) else node)
         if method.attr == "fill":
             self.note_write(source, node)
@@ -125,15 +142,6 @@ class Functions(Variables):
         is_copy = self.is_array(result) and result != source and result not in self.views
         return self.stand_in(result, source) if is_copy else result
 
-    def _daces(self, name: str, *arguments: Any, **named: Any) -> Any:
-        state = self._add_state(name.rpartition(".")[2])
-        state.set_default_lineinfo(self.current_lineinfo)
-        result = op_repository.Replacements.get(name)(self, self.sdfg, state, *arguments, **named)
-        state.set_default_lineinfo(None)
-        if isinstance(result, tuple):  # it has added states
-            self.last_block, result = result[0].last_state, result[1]
-        return result
-
     # ---- products
 
     def _matmul(self, node: ast.AST, a: Any, b: Any) -> Any:
@@ -150,8 +158,12 @@ class Functions(Variables):
             return self._visit_op(ast.copy_location(ast.BinOp(None, ast.Mult(), None), node), a, b)  # type: ignore[arg-type]
         if len(left) == len(right) == 1:
             is_plain = left == right and left != [1]
-            return self._daces("numpy.dot", a, b) if is_plain else self._einsum(node, "k,k", a, b)
+            return self.daces("numpy.dot", a, b) if is_plain else self._einsum(node, "k,k", a, b)
         return self._matmul(node, a, b) if len(right) <= 2 else self._tensordot(node, a, b, ([-1], [-2]))
+
+    def _outer(self, node: ast.AST, a: str, b: str) -> str:
+        column = self._reshape(node, a, [sympy.Mul(*self.shape_of(a)), 1])
+        return self.ufunc(node, np.multiply, column, self._ravel(node, b))
 
     def _tensordot(self, node: ast.AST, a: str, b: str, axes: Any = 2, **more: Any) -> Any:
         left, right = (
@@ -168,14 +180,14 @@ class Functions(Variables):
             right[other] = left[own]
         free = "".join(index for index in left + right if (index in left) != (index in right))
         if more or (free and self.sdfg.arrays[a].dtype == self.sdfg.arrays[b].dtype):
-            return self._daces("numpy.tensordot", a, b, pairs, **more)
+            return self.daces("numpy.tensordot", a, b, pairs, **more)
         return self._einsum(node, f"{''.join(left)},{''.join(right)}->{free}", a, b)
 
     def _einsum(
         self, node: ast.AST, subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = False, **more: Any
     ) -> Any:
         if more:  # DaCe's own arguments
-            return self._daces("numpy.einsum", subscripts, *operands, dtype=dtype, **more)
+            return self.daces("numpy.einsum", subscripts, *operands, dtype=dtype, **more)
         if not all(map(self._is_data, operands)):
             raise MmaError(f"{self.place(node)}: an operand of this einsum is a constant: multiply by it outside.")
         shapes = list(map(self.shape_of, operands))
@@ -232,8 +244,8 @@ class Functions(Variables):
             name = self.stand_in(name, source) if order == output else name
         if order == output:
             return name
-        return self._with_shape(
-            self._daces("numpy.sum", name, tuple(range(len(output), len(order)))), [extents[i] for i in output]
+        return self.with_shape(
+            self.daces("numpy.sum", name, tuple(range(len(output), len(order)))), [extents[i] for i in output]
         )
 
     # ---- shapes
@@ -259,7 +271,7 @@ class Functions(Variables):
             n == 1 or provably_equal(own, wanted) for n, own, wanted in zip(old, desc.strides, packed, strict=False)
         ):
             a = self.stand_in(self.gather(a, old[::way], lambda at: at[::way]), a)
-        return str(self._daces("numpy.reshape", a, sides, order, **more))
+        return str(self.daces("numpy.reshape", a, sides, order, **more))
 
     def _transpose(self, node: ast.AST, a: str, axes: Any = None) -> str:
         shape = self.shape_of(a)
@@ -267,46 +279,78 @@ class Functions(Variables):
         if order == sorted(order):
             return a
         if 1 not in shape:  # DaCe's node cannot tell which axis that is
-            return self.stand_in(self._daces("numpy.transpose", a, None if axes is None else order), a)
+            return self.stand_in(self.daces("numpy.transpose", a, None if axes is None else order), a)
         turned = [shape[axis] for axis in order]
         return self.stand_in(self.gather(a, turned, lambda at: [at[i] for i in np.argsort(order)], "transpose"), a)
 
     def _ravel(self, node: ast.AST, a: str, order: Any = "C") -> str:
         return self._reshape(node, a, [sympy.Mul(*self.shape_of(a))], order)
 
-    def _with_shape(self, name: str, shape: list[sympy.Expr]) -> str:
-        """For a result that differs from NumPy's only in axes of length one."""
-        if self.shape_of(name) == shape:
-            return name
-        if not self.shape_of(name):
-            return self.gather(name, shape, lambda at: [])
-        return self.add_view(name, shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+    def _swapaxes(self, node: ast.AST, a: str, one: int, other: int) -> str:
+        order = list(range(len(self.shape_of(a))))
+        order[one], order[other] = order[other], order[one]
+        return self._transpose(node, a, order)
 
-    # ---- reductions
+    # ---- elementwise
 
-    def _reduce(
-        self,
-        kind: str,
-        node: ast.AST,
-        a: str,
-        axis: Any = None,
-        *,
-        keepdims: bool = False,
-        dtype: Any = None,
-        **more: Any,
-    ) -> str:
-        shape, own = self.shape_of(a), self.sdfg.arrays[a].dtype
-        numpys = own.as_numpy_dtype()
-        wanted = dace.typeclass(getattr(dtype, "type", dtype) or getattr(np, kind)(np.zeros(1, numpys)).dtype.type)
-        # DaCe has no atomic maximum of halves, and would round a sum of them at every step.
-        working = dace.float32 if wanted in (dace.float16, dace.bfloat16) else wanted
-        result = self._daces(f"numpy.{kind}", a if working == own else self.copy(a, working), axis, **more)
-        result = result if working == wanted else self.copy(result, wanted)
-        axes = range(len(shape)) if axis is None else [int(one) % len(shape) for one in np.atleast_1d(axis)]
-        if kind in ("max", "min") and not more:
-            self.requires(sympy.Mul(*(shape[one] for one in axes)) - 1, node, f"an empty array has no {kind}imum")
-        kept = [sympy.S.One if place in axes else n for place, n in enumerate(shape) if keepdims or place not in axes]
-        return self._with_shape(result, kept) if kept else str(result)
+    def _where(self, node: ast.AST, test: Any, *sides: Any) -> Any:
+        dtype = self.common_type(*sides) if len(sides) == 2 else None
+        is_plain = all(self.is_array(one) and self.sdfg.arrays[one].dtype == dtype for one in sides)
+        if dtype is None or (is_plain and self.is_array(test)):
+            return self.daces("numpy.where", test, *sides)
+        a, b = (self.cast_code(place, one, dtype.as_numpy_dtype()) for place, one in enumerate(sides, 1))
+        return self.elementwise(node, "_where_", f"{a} if {self.operand_code(0, test)} else {b}", [test, *sides], dtype)
+
+    def _array(self, node: ast.AST, values: Any, dtype: Any = None, **more: Any) -> Any:
+        is_literal = not isinstance(values, str) and np.array(values).dtype.kind in "biufc" and np.size(values)
+        if is_literal and not more:
+            return self.constant_array(np.array(values, getattr(dtype, "type", dtype)))
+        return self.daces("numpy.array", values, dtype, **more)
+
+    def _real(self, node: ast.AST, a: str, part: str = "real") -> str:
+        dtype = self.sdfg.arrays[a].dtype
+        if is_complex(dtype):
+            parts = dace.float32 if dtype == dace.complex64 else dace.float64
+            return self.stand_in(self.elementwise(node, part, f"__in1.{part}()", [a], parts), a)
+        return a if part == "real" else self.elementwise(node, part, "0", [a], dtype)
+
+    def _imag(self, node: ast.AST, a: str) -> str:
+        return self._real(node, a, "imag")
+
+    def _round(self, node: ast.AST, a: Any, decimals: int = 0) -> Any:
+        if self._type_of(a).as_numpy_dtype().kind in "biu" and decimals >= 0:  # type: ignore[union-attr]
+            return self.copy(a)
+        if not decimals:
+            return self.ufunc(node, np.rint, a)
+        there, back = (np.multiply, np.divide)[:: 1 if decimals > 0 else -1]
+        scale = 10.0 ** abs(decimals)
+        rounded = self.ufunc(node, back, self.ufunc(node, np.rint, self.ufunc(node, there, a, scale)), scale)
+        return self.copy(rounded, self.sdfg.arrays[a].dtype)
+
+    def _builtin(self, node: ast.Call, name: str) -> Any:
+        """Python's max and min keep the first of two that do not compare, and its round goes to even."""
+        values = list(map(self._parse_function_arg, node.args))
+        dtype = self.common_type(*values)
+        is_own = any(map(self._is_data, values)) and not any(map(self.shape_of, values))
+        if not (is_own and dtype and dtype.as_numpy_dtype().kind == "f"):
+            return self.daces(name, *values)
+        if name == "round":
+            return self._round(node, *values) if values[1:] else self.copy(self._round(node, *values), dace.int64)
+        result, order = values[0], ">" if name == "max" else "<"
+        for value in values[1:]:
+            a, b = (self.cast_code(place, one, dtype.as_numpy_dtype()) for place, one in enumerate((result, value)))
+            result = self.elementwise(node, f"__{name}2", f"{b} if {b} {order} {a} else {a}", [result, value], dtype)
+        return result
+
+
+def _root_of(node: ast.expr) -> str | None:
+    """The name that a chain of attributes starts from. None for an expression, which DaCe cannot name."""
+    return _root_of(node.value) if isinstance(node, ast.Attribute) else getattr(node, "id", None)
+
+
+def _is_plain_ufunc(function: Any, node: ast.Call) -> bool:
+    is_known = isinstance(function, np.ufunc) and function.__name__ in ufuncs and function.nout == 1
+    return is_known and len(node.args) == function.nin and not node.keywords
 
 
 def _split_off_out(function: Any, node: ast.Call) -> tuple[ast.expr | None, ast.Call]:

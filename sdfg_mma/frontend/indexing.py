@@ -16,6 +16,7 @@ from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.assumptions import NEGATIVE
 from sdfg_mma.frontend.control import Control
 from sdfg_mma.product.extents import exact
+from sdfg_mma.product.guards import wrapped
 
 ZERO = dace.symbol("mma_zero")  # which every call passes
 Item: TypeAlias = tuple[Any, Any, Any] | sympy.Expr | None  # start, stop and step; an index; or a new axis
@@ -90,6 +91,9 @@ class Indexing(Control):
     def flip(self, name: str, axes: tuple[int, ...]) -> str:
         raise NotImplementedError
 
+    def index_array(self, node: ast.AST, given: Any, extent: sympy.Expr) -> Any:
+        raise NotImplementedError
+
     def _parse_subscript_slice(self, index: Any, multidim: bool = False) -> Any:
         if isinstance(index, ast.Constant) and isinstance(index.value, Index):
             return index.value.items
@@ -137,22 +141,31 @@ class Indexing(Control):
         return exact(item).xreplace({one: dace.symbol(one.name, getattr(one, "dtype", dace.int64)) for one in counters})
 
     def _beside_arrays(self, name: str, node: ast.Subscript, parsed: Any, given: list[Any]) -> Any:
-        """The slices beside an index array get their bounds too."""
-        shape = self.sdfg.arrays[name].shape
-        if len(given) > len(shape) or len(given) == 1 or any(item is None or item is Ellipsis for item in given):
-            return parsed
-        return tuple(
-            self._within(item, exact(shape[axis]), node, axis)
-            if isinstance(item, tuple) and not (item[2] is not None and item[2].is_negative)
-            else own
-            for axis, (item, own) in enumerate(zip(given, parsed, strict=True))
-        )
+        """Index arrays wrap, and the items beside them get their bounds too."""
+        shape, items = self.sdfg.arrays[name].shape, list(parsed) if isinstance(parsed, tuple) else [parsed]
+        places = [place for place, item in enumerate(given) if item is not None]
+        axis = 0
+        for place in places if len(places) <= len(shape) + (Ellipsis in given) else ():
+            if (item := given[place]) is NotImplemented:
+                items[place] = self.index_array(node, items[place], exact(shape[axis]))
+            elif isinstance(item, tuple) and item[2] is not None and item[2].is_negative:
+                raise MmaError(f"{self.place(node)}: a negative step stands beside an index array: take them in turn.")
+            elif item is not Ellipsis:
+                items[place] = self._within(item, exact(shape[axis]), node, axis)
+            axis += len(shape) - len(places) + 1 if item is Ellipsis else 1
+        return tuple(items) if isinstance(parsed, tuple) else items[0]
 
     def _within(self, item: Any, extent: sympy.Expr, node: ast.Subscript, axis: int) -> Item:
         if not isinstance(item, tuple):
+            complaint = f"an index lies outside axis {axis}"
+            if not self.parsing.is_known(self.parsing.resolved(item)):
+                self.guard([item + extent, extent - 1 - item], node, complaint)
+                return wrapped(item, extent)
             item = self._wrapped(item, extent, self.site(node, axis))
-            for margin in (item, extent - 1 - item):
-                self.requires(margin, node, f"an index lies outside axis {axis}")
+            for end, margin in enumerate((item, extent - 1 - item)):
+                self.requires(margin, node, complaint)
+                if None in self.parsing.frames and not self.assumes(margin, self.site(node, axis, "outside", end)):
+                    self.guard([margin], node, complaint)  # only the data tell whether the program gets here
             return item
         start, stop, step = item[0], item[1], sympy.S.One if item[2] is None else item[2]
         if not step.is_negative:
@@ -177,7 +190,10 @@ class Indexing(Control):
             return self._nothing()
         if not self.assumes(high - low, self.site(node, axis, "empty")):
             low = sympy.Min(low, high)
-        self.guard([low, high - low, extent - high], node, "a slice that depends on data must lie within its array")
+        margins = [
+            one for one in (low, high - low, extent - high) if not self.parsing.is_known(self.parsing.resolved(one))
+        ]
+        self.guard(margins, node, "a slice that depends on data must lie within its array")
         if step.is_negative and step != -1:
             low += dace.symbolic.CMod(high - low - 1 - step, -step)
         return low, high, abs(step) if step.is_negative else step
@@ -187,7 +203,7 @@ class Indexing(Control):
             return index + extent
         if self.assumes(index, (*site, NEGATIVE)):
             return index
-        return index + extent * sympy.Min(1, sympy.Max(0, -index))
+        return wrapped(index, extent)
 
     def _bound(self, bound: sympy.Expr, extent: sympy.Expr, site: tuple, *, wraps: bool) -> sympy.Expr:
         bound = self._wrapped(bound, extent, site) if wraps else bound

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import dace
-from dace.frontend.python import newast, parser
+from dace.frontend.python import astutils, newast, parser
 from dace.frontend.python.cached_program import DaceProgramCache
 from dace.frontend.python.common import DaceSyntaxError
 from dace.frontend.python.parser import DaceProgram
@@ -20,10 +20,16 @@ from sdfg_mma.codegen.internals import rebound
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.assumptions import PARSING, Assumption, Parsing, Site
 from sdfg_mma.frontend.functions import Functions
+from sdfg_mma.frontend.syntax import respell
 from sdfg_mma.frontend.variables import Retyped
 
 
 class Visitor(Functions):
+    def parse_program(self, program: Any, is_tasklet: bool = False) -> Any:
+        if not self.map_symbols and not is_tasklet:
+            respell(program)
+        return super().parse_program(program, is_tasklet)
+
     def _parse_subprogram(self, name: str, node: Any, *arguments: Any, **named: Any) -> Any:
         with self.parsing.within(*self.frames_of(node)):
             result = _parse_subprogram(self, name, node, *arguments, **named)
@@ -43,7 +49,16 @@ class Visitor(Functions):
     def create_callback(self, node: ast.Call, create_graph: bool = True) -> Any:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Using sets for connectors")
-            return super().create_callback(node, create_graph)
+            results = super().create_callback(node, create_graph)
+        library, _, name = astutils.rname(node).partition("_")
+        if library == "numpy" and any(map(self._is_object, results)):
+            remedy = "write it with other functions, or compute it outside the program"
+            raise MmaError(f"{self.place(node)}: DaCe lacks NumPy's {name}: {remedy}.")
+        return results
+
+    def _is_object(self, value: Any) -> bool:
+        """Whether it is one of Python's, of which the graph knows no type."""
+        return isinstance(self.sdfg.arrays[value].dtype if isinstance(value, str) else value, dace.dtypes.pyobject)
 
 
 _parse_subprogram = rebound(newast.ProgramVisitor._parse_subprogram, ProgramVisitor=Visitor)

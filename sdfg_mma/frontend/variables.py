@@ -12,7 +12,7 @@ from dace.frontend.python.replacements.utils import sym_type
 
 from sdfg_mma.arch.types import is_element_type
 from sdfg_mma.errors import MmaError
-from sdfg_mma.frontend.elementwise import Elementwise
+from sdfg_mma.frontend.arithmetic import Arithmetic
 from sdfg_mma.frontend.indexing import Index
 
 _COMPOUND = (ast.For, ast.While, ast.If)
@@ -24,7 +24,7 @@ class Retyped(Exception):
     __noskipcall__ = True  # or DaCe would make a callback of the function
 
 
-class Variables(Elementwise):
+class Variables(Arithmetic):
     def parse_program(self, program: Any, is_tasklet: bool = False) -> Any:
         self._regions = dict.fromkeys(self.scope_vars, self.sdfg)  # where each name was last bound
         self._stand_ins: dict[str, str] = {}  # copies where NumPy has a view, each with the array that it mirrors

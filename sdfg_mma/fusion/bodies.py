@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +21,8 @@ from sdfg_mma.fusion.statements import ProductStatement
 from sdfg_mma.fusion.states import straightened
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.elementwise import position
-from sdfg_mma.product.extents import exact, forwards, provably_equal, substitute, symbols_of
+from sdfg_mma.product.extents import canonical, exact, forwards, provably_equal, substitute, symbols_of
+from sdfg_mma.product.guards import is_guard, wrapped
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.reading import tensor_at
 from sdfg_mma.product.scopes import is_view
@@ -81,12 +82,14 @@ def chain_of_loop(loop: LoopRegion, uses: Uses) -> Chain:
     return _over_iterations(_read_region(loop, uses, set(axes)), axes)
 
 
-def _links(scope: Scope, varying: set[str]) -> list[Contraction]:
+def _links(scope: Scope, varying: set[str], picks: Collection[str] = ()) -> list[Contraction]:
     """Nothing but products may be left of the scope once they have taken in their neighbours."""
     flow = Flow(scope, varying)
     fuse_neighbours(flow)
     refusals = [refusal for product in flow.products for refusal in product.refusals.values()]
     for node in flow.graph if flow.products else scope.children:
+        if is_guard(node) and not node.free_symbols.isdisjoint(picks):  # a chain checks what it picks
+            continue
         if not isinstance(node, ProductStatement | nodes.AccessNode) or not flow.products:
             raise Unfusable(f"its body holds more than products ({(refusals or [node.label])[0]})")
         if is_view(scope.state, node) and node in scope.children:
@@ -110,7 +113,7 @@ def _read_region(region: ControlFlowRegion, uses: Uses, varying: set[str]) -> _B
         edges = region.out_edges(block)
         if not isinstance(block, dace.SDFGState) or len(edges) > 1 or not all(e.data.is_unconditional() for e in edges):
             raise Unfusable("its body branches or loops")
-        links = _links(Scope(block, uses, is_body=True), varying | set(assigned))
+        links = _links(Scope(block, uses, is_body=True), varying | set(assigned), body.picks)
         body.links += [link.substituted(values) for link in links]
         accesses |= set(block.data_nodes())
         pending = set(assigned) - values.keys() - body.picks.keys()
@@ -172,7 +175,7 @@ def _over_iterations(body: _Body, axes: dict[str, Axis]) -> Chain:
     if any(axis.count.is_number and axis.count < 1 for axis in axes.values()):
         raise Unfusable("it never runs")
     picked = {name: f"picked_{name}" for name in body.picks}
-    changing = {*axes, *picked}
+    changing, lengths = {*axes, *picked}, dict[str, Any]()
     if not body.links or (len(indices) > 1 and not all(axes[name].start.is_zero for name in indices)):
         raise Unfusable("it holds no product, or more than one of its ranges may be empty")
 
@@ -183,9 +186,12 @@ def _over_iterations(body: _Body, axes: dict[str, Axis]) -> Chain:
             return tensor
         tensor = over_iterations(tensor, axes, indices)
         for axis, (start, _, _) in enumerate(tensor.ranges):
-            if str(start) in picked and tensor.lengths[axis] == 1:
+            name = next((name for name in picked if _is_picked(start, name, tensor.desc.shape[axis])), None)
+            if name and tensor.lengths[axis] == 1:
+                if not provably_equal(lengths.setdefault(name, tensor.desc.shape[axis]), tensor.desc.shape[axis]):
+                    raise Unfusable("one index picks from arrays of different lengths")
                 whole, own = Tensor.of("", tensor.desc, ()).ranges[axis], list(tensor.indices)
-                own[axis], ranges = picked[str(start)], (*tensor.ranges[:axis], whole, *tensor.ranges[axis + 1 :])
+                own[axis], ranges = picked[name], (*tensor.ranges[:axis], whole, *tensor.ranges[axis + 1 :])
                 tensor = dataclasses.replace(tensor, ranges=ranges, indices=tuple(own))
         if symbols_of(tensor.sizes).keys() & changing:
             raise Unfusable(f"it does not step through {tensor.name} evenly")
@@ -207,6 +213,10 @@ def _over_iterations(body: _Body, axes: dict[str, Axis]) -> Chain:
     _check_temporaries(chain)
     _check_independent(chain)
     return chain
+
+
+def _is_picked(start: sympy.Expr, name: str, extent: Any) -> bool:
+    return canonical(start) in (canonical(name), canonical(wrapped(dace.symbol(name), exact(extent))))
 
 
 def _check_temporaries(chain: Chain) -> None:

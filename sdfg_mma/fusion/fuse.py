@@ -17,6 +17,7 @@ from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.neighbours import fuse_neighbours
 from sdfg_mma.fusion.scope import Scope
 from sdfg_mma.fusion.states import join_states
+from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.reading import is_product
 from sdfg_mma.product.uses import Uses
@@ -38,8 +39,12 @@ def host_graphs(sdfg: dace.SDFG) -> Iterator[dace.SDFG]:
     yield sdfg
     for state in sdfg.states():
         for node in state.scope_children()[None]:
-            if isinstance(node, nodes.NestedSDFG) and not node.no_inline:
+            if isinstance(node, nodes.NestedSDFG) and not _is_expansion(node):
                 yield from host_graphs(node.sdfg)
+
+
+def _is_expansion(node: nodes.NestedSDFG) -> bool:
+    return bool(node.no_inline) and any(isinstance(one, ProductCheck) for one, _ in node.sdfg.all_nodes_recursive())
 
 
 class _Fusion:

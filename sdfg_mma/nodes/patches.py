@@ -82,6 +82,7 @@ class IndexLoad(Block):
 
     reads = ("_indices",)
     writes = ("_result",)
+    extent = properties.SymbolicProperty(default=0, desc="If given, a negative index wraps, and one outside it traps")
 
     def check(self, site: Site) -> None:
         super().check(site)
@@ -89,4 +90,10 @@ class IndexLoad(Block):
         site.require(not _patch(site, "_indices").own_indices, "its memlet must name one element")
 
     def lower(self, site: Site) -> str:
-        return f"_result = _indices[{_offset(_patch(site, '_indices'))}];"
+        index, extent = f"_indices[{_offset(_patch(site, '_indices'))}]", wide(self.extent)
+        if self.extent == 0:
+            return f"_result = {index};"
+        return (
+            f"int64_t index = {index};\nindex += index < 0 ? {extent} : 0;\n"
+            f"if (index < 0 || index >= {extent}) __trap();\n_result = index;"
+        )

@@ -29,7 +29,7 @@ class ProductCheck(HostBlock):
     serial = properties.Property(dtype=int, default=0, desc="Tells equal products of one graph apart")
     arch = text_property("The GPU that the product was expanded for")
     tiling_fields = text_property("The tiling of each variant, as a line of JSON")
-    explanation = properties.Property(dtype=str, default="", desc="Why those were chosen")
+    explanation = text_property("Why those were chosen")
     remark = text_property("What the report says about the product")
     fused = text_property("What has moved into the product, one per line")
     late_reads = properties.Property(
@@ -43,7 +43,7 @@ class ProductCheck(HostBlock):
     workspace_bytes = properties.SymbolicProperty(default=0, desc="What a call needs at most")
     lefts = properties.ShapeProperty(default=(), desc="Sizes that must equal those in `rights`")
     rights = properties.ShapeProperty(default=(), desc="Sizes that must equal those in `lefts`")
-    complaints = properties.Property(dtype=str, default="", desc="What to say of each unequal pair, one per line")
+    complaints = text_property("What to say of each unequal pair, one per line")
 
     @property
     def tilings(self) -> tuple[MmaTiling, ...]:

@@ -119,7 +119,11 @@ class _ThreadBlock:
 
 
 def _is_enlisted(state: dace.SDFGState, node: nodes.Node) -> bool:
-    return [entry.map.label for entry in enclosing_maps(state, node)[:2]] == [_ONCE, _THREADS]
+    """Whether it lies where `_ThreadBlock` leaves a product: in a map that only a block's first thread enters."""
+    match [entry.map for entry in enclosing_maps(state, node)]:
+        case [once, threads, *_] if threads.schedule == Schedule.GPU_ThreadBlock:
+            return [tuple(map(str, bounds)) for bounds in once.range.ndrange()] == [(*threads.params, "0", "1")]
+    return False
 
 
 def _kernel_around(state: dace.SDFGState, node: nodes.Node) -> tuple[dace.SDFGState, nodes.MapEntry]:

@@ -1,6 +1,7 @@
 """Tasklets and reductions for which DaCe's C++ gives something else than NumPy does."""
 
 import ast
+import re
 
 import dace
 from dace import nodes
@@ -10,7 +11,7 @@ from dace.properties import CodeBlock
 
 from sdfg_mma.arch.types import is_complex, is_element_type, is_integer
 
-_UFUNCS = tuple(f"_numpy_{name}_" for name in ("maximum", "minimum", "clip", "sign"))
+_FROM_FRONTEND = re.compile(r"__out = .*\b(max|min|sign|sign_numpy_2)\(.*__in.*")
 _ORDERS = {"max": ">", "min": "<"}
 _EXTREMES = {dace.ReductionType.Max: "max", dace.ReductionType.Min: "min"}
 
@@ -20,7 +21,7 @@ def follow_numpy(sdfg: dace.SDFG) -> None:
     for state in (state for graph in sdfg.all_sdfgs_recursive() for state in graph.states()):
         for edge in (edge for edge in state.edges() if edge.data.data):
             dtype = state.sdfg.arrays[edge.data.data].dtype
-            if isinstance(node := edge.src, nodes.Tasklet) and node.label.startswith(_UFUNCS):
+            if isinstance(node := edge.src, nodes.Tasklet) and _FROM_FRONTEND.fullmatch(node.code.as_string.strip()):
                 _rewrite_tasklet(node, dtype)
             elif isinstance(node, Reduce):
                 kind = _EXTREMES.get(detect_reduction_type(node.wcr))
@@ -58,6 +59,9 @@ def _rewrite_tasklet(tasklet: nodes.Tasklet, dtype: dace.typeclass) -> None:
 class _KeepingNan(ast.NodeTransformer):
     def __init__(self, dtype: dace.typeclass) -> None:
         self._dtype = dtype
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        return node  # an index is no float
 
     def visit_Call(self, call: ast.Call) -> ast.AST:
         self.generic_visit(call)

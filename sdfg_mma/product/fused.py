@@ -39,7 +39,8 @@ class FusedNode(SavedByPublicName):
 
     def _describe(self, **fields: Any) -> None:
         products = fields.get("links") or [fields["product"]]
-        self.description = json.dumps({"format": FORMATS[any("scale_a" in one for one in products)]} | fields)
+        text = json.dumps({"format": FORMATS[any("scale_a" in one for one in products)]} | fields)
+        self.description = text.replace("<", r"\u003c")  # for DaCe's viewer
 
     def _described(self) -> Record:
         record: Record = json.loads(self.description or "{}")

@@ -1,11 +1,13 @@
 """Arguments that share memory. Copying the one that is read gives NumPy's result if all its reads come first."""
 
+import itertools
+from typing import Any
+
 import dace
 import networkx as nx
 from dace import nodes
 from dace.transformation.passes.analysis import ControlFlowBlockReachability
 
-from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.product.scopes import past_views, root_container
 
@@ -29,19 +31,26 @@ def _precedes(state: dace.SDFGState, source: nodes.AccessNode, target: nodes.Acc
         return False
     writers = {state.entry_node(node) or node for node in past_views(state, target, state.predecessors)}
     return all(
-        nx.has_path(state.nx, reader, target) and (reader not in writers or _is_one_statement(state, reader, source))
+        nx.has_path(state.nx, reader, target)
+        and (reader not in writers or _reads_first(state, reader, source.data, target.data))
         for reader in past_views(state, source, state.successors)
     )
 
 
-def _is_one_statement(state: dace.SDFGState, node: nodes.Node, source: nodes.AccessNode) -> bool:
+def _reads_first(state: dace.SDFGState, node: nodes.Node, read: str, written: str) -> bool:
+    """For a node that does both."""
     if isinstance(node, nodes.NestedSDFG):
-        checks = [inner for inner, _ in node.sdfg.all_nodes_recursive() if isinstance(inner, ProductCheck)]
-        late = {name for check in checks for name in check.late_reads.split()}
-        edges = (edge for edge in state.in_edges(node) if edge.dst_conn in late)
-        is_late = any(root_container(state, edge)[1] == source.data for edge in edges)
-        return node.no_inline and {as_identifier(check.subject) for check in checks} == {node.label} and not is_late
+        sources = {edge.dst_conn for edge in state.in_edges(node) if _leads_to(state, edge, read)}
+        targets = {edge.src_conn for edge in state.out_edges(node) if _leads_to(state, edge, written)}
+        checks = {one: at.sdfg for one, at in node.sdfg.all_nodes_recursive() if isinstance(one, ProductCheck)}
+        if node.no_inline and list(checks.values()) == [node.sdfg]:  # a product is one statement
+            return sources.isdisjoint(name for check in checks for name in check.late_reads.split())
+        return all(reads_come_first(node.sdfg, *pair) for pair in itertools.product(sources, targets))
     if isinstance(node, nodes.MapEntry):
         inside = state.scope_subgraph(node, False, False).nodes()
         return node.map.schedule != dace.ScheduleType.Sequential and [type(one) for one in inside] == [nodes.Tasklet]
     return True
+
+
+def _leads_to(state: dace.SDFGState, edge: Any, name: str) -> bool:
+    return not edge.data.is_empty() and root_container(state, edge)[1] == name

@@ -19,6 +19,7 @@ from sdfg_mma.cache import private_copy
 from sdfg_mma.codegen.kernel_code import KernelCode
 from sdfg_mma.errors import MissingTool, MmaError
 from sdfg_mma.passes.solvers import CUSOLVER, solver_nodes
+from sdfg_mma.runtime import pools
 from sdfg_mma.runtime.arrays import ArrayRef
 from sdfg_mma.runtime.library import Library
 from sdfg_mma.runtime.signature import Arguments
@@ -111,6 +112,7 @@ class Gpu:
         converted, current_stream = library.convert(pointers, arguments.scalars), self._stream_getter(arguments)
         results = [copy for name, copy in copies.items() if name in arguments.written]
         libraries = {ref.library for ref in arguments.arrays.values() if ref.device is not None}
+        pool = pools.of_torch(self.number) if "torch" in libraries else pools.of_cupy
         is_mixed = "torch" in libraries and bool(copies or "cupy" in libraries)  # copies come from CuPy's pool
 
         def launch() -> Any:
@@ -119,7 +121,7 @@ class Gpu:
                 self._order(self._cuda.get_current_stream().ptr, stream)
             for copy in copies.values():
                 copy.upload(stream)
-            library.call(converted, stream)
+            library.call(converted, stream, pool)
             for copy in results:
                 copy.download(stream)
             if copies:

@@ -14,6 +14,7 @@ import numpy as np
 from sdfg_mma.building.build import Build
 from sdfg_mma.building.lowering import PROGRAM
 from sdfg_mma.errors import MmaError
+from sdfg_mma.runtime import pools
 from sdfg_mma.runtime.callbacks import as_c_function
 from sdfg_mma.runtime.modules import Modules
 
@@ -49,6 +50,9 @@ class Library:
         self._set_stream = dll["__dace_gpu_set_all_streams"] if self._host.uses_gpu else None
         self._last_error = dll["__dace_gpu_last_error"] if self._host.uses_gpu else None
         self._bind, self._exchange_mode = dll["sdfg_mma_bind"], dll["sdfg_mma_exchange_capture_mode"]
+        self._take_complaint = dll["sdfg_mma_take_complaint"]
+        self._take_complaint.restype = ctypes.c_char_p
+        dll["sdfg_mma_use_pool"](ctypes.byref(pools.TABLE))
         self._failures: list[BaseException] = []  # of callbacks
         self._init.restype, self._program.restype = ctypes.c_void_p, None
         self._lock = threading.Lock()
@@ -64,8 +68,9 @@ class Library:
         }
         return tuple(values[name] for name in self._host.init_parameters), tuple(values.values())
 
-    def call(self, arguments: CArguments, stream: int) -> None:
-        """All of the program's streams become this one."""
+    def call(self, arguments: CArguments, stream: int, pool: pools.Pool | None = None) -> None:
+        """All of the program's streams become this one. Workspace that it lacks comes from `pool`."""
+        pools.current.pool = pool
         with self._lock:
             if self._handle is None or (self._sized_at_start and list(map(bytes, arguments[0])) != self._started_with):
                 self._start(arguments[0])
@@ -77,6 +82,8 @@ class Library:
                 failure, self._modules.failure = self._modules.failure, None
                 if failure:
                     raise failure
+                if complaint := self._take_complaint():
+                    raise MmaError(f"{self._name} stopped: {complaint.decode(errors='replace')}.")
                 raise MmaError(f"{self._name} stopped with CUDA error {code}: the cause is printed above.")
             if self._failures:
                 failure, self._failures[:] = self._failures[0], []

@@ -44,7 +44,7 @@ def end_thread(decoder: Decoder) -> Run:
 @instruction("trap", "brkpt")
 def trap(decoder: Decoder) -> Run:
     def run(warp: Warp) -> None:
-        raise Fault("the kernel trapped")
+        raise Fault("the kernel trapped, as it does if an index lies outside its axis or sizes disagree")
 
     return run
 

@@ -16,10 +16,13 @@ static sdfg_mma::Kept *sdfg_mma_kept_by(State *state) {
   return static_cast<sdfg_mma::Kept *>(state->mma_kept);
 }
 
+static thread_local const char *sdfg_mma_complaint = nullptr;  // the first of a call
+
 // An error recorded in the context stops our later launches, and DaCe raises it when the call returns.
 template <class Context>
 static void sdfg_mma_require_in(Context *context, bool holds, const char *complaint) {
-  if (holds) return;
+  if (holds || context->lasterror) return;
+  sdfg_mma_complaint = complaint;
   std::fprintf(stderr, "sdfg_mma: %s\n", complaint);
   context->record_error(cudaErrorInvalidValue);
 }

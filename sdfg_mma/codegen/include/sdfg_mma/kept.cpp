@@ -9,20 +9,37 @@
 namespace sdfg_mma {
 
 constexpr size_t MOST_TENSOR_MAPS = 1024, MOST_STREAMS = 8;
+constexpr size_t WORKSPACES = 3;  // for A, B and partial sums
 
 inline bool operator<(const MapKey &left, const MapKey &right) { return std::memcmp(&left, &right, sizeof left) < 0; }
+
+static const Pool *pool = nullptr;
+
+void use_pool(const Pool *callers) { pool = callers; }
 
 struct Buffer {
   void *memory = nullptr;
   int64_t bytes = 0;
-  bool lent = false;
+  bool lent = false, pooled = false;
+
+  // cudaFree waits for the kernels that still use it. A pool hands it only to later work on its stream.
+  void release() {
+    if (pooled) pool->release(memory);
+    else if (memory) cudaFree(memory);
+  }
 };
+
+// cudaDeviceSynchronize would end any capture that is under way.
+static void wait_for_device() {
+  void *fence = nullptr;
+  if (cudaMalloc(&fence, 1) == cudaSuccess) cudaFree(fence);
+  else cudaGetLastError(), cudaDeviceSynchronize();
+}
 
 // What one stream, or one capture of a CUDA graph, works in.
 struct StreamMemory {
-  Buffer workspace[3];  // for A, B and partial sums
-  std::vector<Buffer> temporaries;
-  std::vector<void *> outgrown;  // a CUDA graph holds their addresses
+  std::vector<Buffer> buffers = std::vector<Buffer>(WORKSPACES);  // then the temporaries
+  std::vector<Buffer> outgrown;  // a CUDA graph holds their addresses
   cudaStream_t stream = nullptr;
   bool captured = false;
   uint64_t last_use = 0;
@@ -30,21 +47,27 @@ struct StreamMemory {
   void *grow(Buffer &buffer, int64_t wanted) {
     if (buffer.bytes >= wanted) return buffer.memory;
     const int mode = exchange_capture_mode(cudaStreamCaptureModeRelaxed);  // any other forbids allocating in a capture
-    if (captured) outgrown.push_back(buffer.memory);
-    else if (buffer.memory) cudaFree(buffer.memory);  // waits for the kernels that still use it
-    buffer = {};
-    if (cudaMalloc(&buffer.memory, wanted) == cudaSuccess) buffer.bytes = wanted;
-    else buffer = {}, cudaGetLastError();  // or the caller's next launch would report it as its own
+    if (captured) outgrown.push_back(buffer);
+    else buffer.release();
+    buffer = {pool && !captured ? pool->take(wanted) : nullptr, wanted};  // a graph outlives its stream
+    buffer.pooled = buffer.memory != nullptr;
+    if (!buffer.pooled && cudaMalloc(&buffer.memory, wanted) != cudaSuccess)
+      buffer = {}, cudaGetLastError();  // or the caller's next launch would report it as its own
     exchange_capture_mode(mode);
     return buffer.memory;
   }
 
+  const Buffer *one_from_the_pool() const {
+    for (const auto &buffer : buffers)
+      if (buffer.pooled) return &buffer;
+    return nullptr;
+  }
+
   ~StreamMemory() {
     const int mode = exchange_capture_mode(cudaStreamCaptureModeRelaxed);
-    for (const auto &buffer : workspace) outgrown.push_back(buffer.memory);
-    for (const auto &buffer : temporaries) outgrown.push_back(buffer.memory);
-    for (void *memory : outgrown)
-      if (memory) cudaFree(memory);
+    if (one_from_the_pool()) wait_for_device();  // CuPy's takes a new stream with this one's handle for this one
+    for (auto &buffer : buffers) buffer.release();
+    for (auto &buffer : outgrown) buffer.release();
     exchange_capture_mode(mode);
   }
 };
@@ -53,6 +76,7 @@ struct Kept {
   std::map<MapKey, CUtensorMap> tensor_maps;
   std::map<std::pair<bool, unsigned long long>, StreamMemory> memory;  // by a capture's or a stream's id
   uint64_t uses = 0;
+  int deaths = 0;
 
   // Not by handle: a new stream may get that of a destroyed one whose work is still under way.
   StreamMemory &memory_of(cudaStream_t stream) {
@@ -64,10 +88,19 @@ struct Kept {
     if (!captured && !memory.contains({false, id})) make_room_for(stream);
     StreamMemory &own = memory[{captured, id}];
     own.stream = stream, own.captured = captured, own.last_use = ++uses;
+    if (pool && pool->deaths != deaths) drop_orphans(own);
     return own;
   }
 
-  // CUDA tells nobody that a stream has died. One has if its handle is back; else the longest unused goes.
+  void drop_orphans(const StreamMemory &in_use) {
+    deaths = pool->deaths;
+    std::erase_if(memory, [&](const auto &entry) {
+      const Buffer *buffer = entry.second.one_from_the_pool();
+      return &entry.second != &in_use && buffer && pool->is_orphan(buffer->memory);
+    });
+  }
+
+  // CUDA itself tells nobody that a stream has died. One has if its handle is back; else the longest unused goes.
   void make_room_for(cudaStream_t stream) {
     auto oldest = memory.end();
     size_t streams = 0;
@@ -96,14 +129,14 @@ void keep_map(Kept *kept, const MapKey &key, const CUtensorMap &map) {
 
 void *workspace(Kept *kept, cudaStream_t stream, int slot, int64_t bytes) {
   StreamMemory &own = kept->memory_of(stream);
-  return own.grow(own.workspace[slot], bytes);
+  return own.grow(own.buffers[slot], bytes);
 }
 
 // The first free buffer whatever its size, so that a second call finds each as large as it needs it.
 void *borrow(Kept *kept, cudaStream_t stream, int64_t bytes) {
   StreamMemory &own = kept->memory_of(stream);
-  auto &buffers = own.temporaries;
-  size_t number = 0;
+  auto &buffers = own.buffers;
+  size_t number = WORKSPACES;
   while (number < buffers.size() && buffers[number].lent) ++number;
   if (number == buffers.size()) buffers.emplace_back();
   void *memory = own.grow(buffers[number], bytes > 0 ? bytes : 1);
@@ -112,7 +145,7 @@ void *borrow(Kept *kept, cudaStream_t stream, int64_t bytes) {
 }
 
 void give_back(Kept *kept, cudaStream_t stream, const void *memory) {
-  for (auto &buffer : kept->memory_of(stream).temporaries) buffer.lent &= buffer.memory != memory;
+  for (auto &buffer : kept->memory_of(stream).buffers) buffer.lent &= buffer.memory != memory;
 }
 
 cudaError_t bind_context() {

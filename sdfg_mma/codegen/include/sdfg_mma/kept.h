@@ -16,6 +16,16 @@ struct MapKey {
   int64_t fields[14];  // the address, element and box, and five strides and extents
 };
 
+// The caller's allocator. Mirrored in runtime/pools.py.
+struct Pool {
+  void *(*take)(int64_t bytes);  // null if it has nothing to give
+  void (*release)(void *memory);
+  int (*is_orphan)(void *memory);  // whether the stream that it was taken for has died
+  int deaths;                      // of streams, so far
+};
+
+void use_pool(const Pool *pool);
+
 Kept *start_keeping();
 void stop_keeping(Kept *kept);
 

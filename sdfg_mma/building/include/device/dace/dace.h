@@ -13,6 +13,15 @@
 #include <dace/pyinterop.h>
 
 #ifdef __CUDACC_RTC__  // where CUB is a stub, and complex numbers are left to nvcc
+// CUDA has these for `long long` only, and DaCe's 64-bit integers are `long`.
+#define SDFG_MMA_ATOMICS(Long)                                                                                       \
+  inline __device__ Long atomicMin(Long *at, Long value) { return atomicMin((Long long *)at, (Long long)value); }    \
+  inline __device__ Long atomicMax(Long *at, Long value) { return atomicMax((Long long *)at, (Long long)value); }    \
+  inline __device__ Long atomicCAS(Long *at, Long old, Long value) {                                                 \
+    return atomicCAS((unsigned long long *)at, (unsigned long long)old, (unsigned long long)value);                  \
+  }
+SDFG_MMA_ATOMICS(long)
+SDFG_MMA_ATOMICS(unsigned long)
 #include <dace/reduction.h>
 #include <dace/copy.h>
 #else

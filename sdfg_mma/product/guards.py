@@ -1,0 +1,41 @@
+"""Indices that depend on data: how one wraps, and the tasklets that stop a call in which it lies outside its array."""
+
+import ast
+from typing import Any
+
+import dace
+import sympy
+from dace import nodes
+from dace.properties import CodeBlock
+
+from sdfg_mma.codegen.environments import MmaHost
+from sdfg_mma.codegen.labels import as_message
+from sdfg_mma.product.scopes import in_kernel
+
+_REQUIRE = "sdfg_mma_require("
+
+
+def wrapped(index: Any, extent: Any) -> sympy.Expr:
+    """A negative index counts from the end."""
+    return index + extent * sympy.Min(1, sympy.Max(0, -index))
+
+
+def guard_code(holds: str, complaint: str) -> str:
+    """For a tasklet's first line."""
+    return f'{_REQUIRE}{holds}, "{as_message(complaint)}")'
+
+
+def is_guard(node: Any) -> bool:
+    return isinstance(node, nodes.Tasklet) and node.code.as_string.startswith(_REQUIRE)
+
+
+def place_guards(sdfg: dace.SDFG) -> None:
+    """A kernel can only trap: to report to the host, every call would have to wait for it."""
+    for node, state in sdfg.all_nodes_recursive():
+        if is_guard(node) and node.language == dace.Language.Python:
+            check, *rest = ast.parse(node.code.as_string).body
+            if in_kernel(state, node):
+                holds = ast.unparse(check.value.args[0])
+                node.code = CodeBlock("\n".join([f"if not ({holds}): __trap()", *map(ast.unparse, rest)]))
+            else:
+                node.environments = {MmaHost.full_class_path()}
