@@ -81,6 +81,36 @@ def values(draw, rows, columns, product):
 
 
 @st.composite
+def vectors(draw, length):
+    part, index = draw(slices(length)), draw(st.integers(-SIDE, SIDE - 1))
+    name = draw(st.sampled_from("ABC"))
+    return draw(st.sampled_from([f"x[{part}]", f"{name}[{index}, {part}]", f"{name}[{part}, {index}]"]))
+
+
+@st.composite
+def vector_values(draw, length, product):
+    depth = draw(LENGTHS)
+    wide, tall, other = draw(matrices(length, depth)), draw(matrices(depth, length)), draw(vectors(depth))
+    if product:
+        return draw(st.sampled_from([f"{wide} @ {other}", f"{other} @ {tall}"]))
+    extremes = [f"np.max({wide}, axis=1)", f"{tall}.min(axis=0)"] * (depth > 0)
+    return draw(st.sampled_from([f"np.sum({wide}, axis=1)", f"{tall}.sum(axis=0)", draw(vectors(length)), *extremes]))
+
+
+@st.composite
+def temporaries(draw, rows, columns, product):
+    """One of another type, filled and then read."""
+    dtype, value = draw(st.sampled_from(["float32", "float64"])), draw(values(rows, columns, product))
+    use = draw(st.sampled_from(["{}", "{} * 2", "np.sum({}, axis=0)"]))
+    name = f"T{rows}{columns}{dtype}"
+    return [
+        f"{name} = np.empty(({rows}, {columns}), np.{dtype})",
+        f"{name}[:] = {value}",
+        f"{draw(matrices(rows, columns, 'ACB'))} = {use.format(name)}",
+    ]
+
+
+@st.composite
 def statements(draw, product):
     rows, columns, sign = draw(LENGTHS), draw(LENGTHS), draw(st.sampled_from(["=", "=", "+=", "-="]))
     target, other = draw(st.permutations("AC"))
@@ -93,6 +123,9 @@ def statements(draw, product):
             [
                 [store],
                 [store],
+                [f"{draw(vectors(rows))} {sign} {draw(vector_values(rows, product))}"],
+                [f"{draw(vectors(columns))} = {draw(vector_values(columns, product))}"],
+                draw(temporaries(rows, columns, product)),
                 [f"if x[{draw(st.integers(-8, 7))}] > 0:", f"    {store}", "else:", "    x += 1"],
                 ["for i in range(2):", f"    {store}"],
                 [f"for i in {steps}:", f"    {target}[i] {sign} {source}[i - 1]{times}"],

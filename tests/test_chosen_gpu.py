@@ -127,20 +127,21 @@ def test_workspace_is_kept_by_stream_and_capture_and_not_by_handle(cupy, context
 
 
 def test_the_workspace_of_a_dead_stream_or_program_goes_back_to_the_pool(cupy, context):
-    run, a, b = sdfg_mma.compile(with_temporary, device="gpu"), cupy.asarray(A), cupy.asarray(B)
-    run(a, b)
-    first, for_one, others = cupy.stream, len(cupy.blocks) - 2, []
-    for _ in range(3):
+    run = sdfg_mma.compile(with_temporary, device="gpu")
+    own, *rest = [(cupy.asarray(A), cupy.asarray(B)) for _ in range(4)]
+    run(*own)
+    first, for_one, others = cupy.stream, len(cupy.blocks) - 8, []
+    for arguments in rest:
         cupy.new_stream()
         others.append(cupy.stream)
-        run(a, b)
-    assert len(cupy.blocks) == 2 + 4 * for_one > 2
+        run(*arguments)
+    assert len(cupy.blocks) == 8 + 4 * for_one > 8
     cupy.stream, others[:] = first, []
-    run(a, b)
-    assert len(cupy.blocks) == 2 + for_one
+    run(*own)
+    assert len(cupy.blocks) == 8 + for_one
     del run
     gc.collect()
-    assert len(cupy.blocks) == 2
+    assert len(cupy.blocks) == 8
 
 
 def test_torch_gives_the_stream_and_the_workspace_and_cupys_stream_is_ordered_around_it(cupy, context, monkeypatch):

@@ -1,5 +1,6 @@
 """Whatever a user's labels hold, they stay text: in tables, in pictures and in generated code."""
 
+import copy
 import dataclasses
 import re
 
@@ -14,8 +15,11 @@ import sdfg_mma
 from cases.graphs import nodes_of, product_graph
 from sdfg_mma import MmaError, MmaTiling, TensorLayout, display, get_arch
 from sdfg_mma.codegen.labels import as_identifier
+from sdfg_mma.fusion.batches import Batching
+from sdfg_mma.fusion.fuse import fuse
 from sdfg_mma.nodes import Block, ProductCheck
 from sdfg_mma.passes.options import Options
+from sdfg_mma.product.fused import FusedNode
 from sdfg_mma.runtime.program import expand_for_call
 
 MARK = "LEAK"
@@ -166,3 +170,86 @@ def test_an_expanded_graph_saves_its_labels_without_markup(tmp_path):
     assert not re.search("</script>|<b>", file.read_text())
     (check,) = nodes_of(dace.SDFG.from_file(file), ProductCheck)
     assert (check.subject, check.tilings, sdfg_mma.GpuArch.from_json(check.arch)) == (LABEL, (TILING,), ARCH)
+
+
+@pytest.mark.parametrize("kind", ["fused", "triangular"])
+def test_our_unexpanded_nodes_save_their_labels_without_markup(kind, tmp_path):
+    @dace.program
+    def triangular(A: dace.float64[4, 4], B: dace.float64[4, 4]):
+        sdfg_mma.trmm(A, B, B, lower=True)
+
+    sdfg = labelled(looped if kind == "fused" else triangular)
+    for node, _ in sdfg.all_nodes_recursive():
+        node.debuginfo = None
+        if isinstance(node, LoopRegion):
+            node.label = "loop"
+    fuse(sdfg, Batching)
+    (node,) = nodes_of(sdfg, FusedNode if kind == "fused" else sdfg_mma.nodes.Trmm)
+    sdfg.save(file := tmp_path / "saved.sdfg")
+    assert node.label == LABEL and not re.search("</script>|<b>", file.read_text())
+    (twin,) = nodes_of(dace.SDFG.from_file(file), type(node))
+    assert (twin.label, twin.name) == (LABEL, LABEL)
+
+
+# ---- what a graph does never depends on its labels
+
+
+def relabelled(sdfg):
+    for number, (node, _) in enumerate(sdfg.all_nodes_recursive()):
+        if isinstance(node, dace.nodes.MapEntry):
+            node.map.label = f"other_{number}"
+        elif isinstance(node, dace.nodes.Tasklet | dace.nodes.NestedSDFG):
+            node.label = f"other_{number}"
+    return sdfg
+
+
+def test_a_relabelled_product_may_still_overwrite_its_operand():
+    @dace.program
+    def square(A: dace.float64[16, 16], B: dace.float64[16, 16], C: dace.float64[16, 16]):
+        C[:] = A @ B
+
+    sdfg_mma.optimize(sdfg := square.to_sdfg(), "sm_80")
+    a, b = np.random.default_rng(0).integers(-3, 4, (2, 16, 16)).astype(float)
+    expected = a @ b
+    sdfg_mma.compile(relabelled(sdfg), "sm_80", "emulator")(A=a, B=b, C=a)
+    np.testing.assert_array_equal(a, expected)
+
+
+def test_a_relabelled_maximum_keeps_a_nan():
+    @dace.program
+    def rectify(x: dace.float64[3]):
+        return np.maximum(x, 0)
+
+    run = sdfg_mma.compile(relabelled(rectify.to_sdfg()), "sm_80", "emulator")
+    np.testing.assert_array_equal(run(x=np.array([-1, np.nan, 1])), [0, np.nan, 1])
+
+
+def test_shared_containers_may_have_any_names():
+    @dace.program
+    def square(A: dace.float16[128, 128], B: dace.float16[128, 128]):
+        return A @ B
+
+    sdfg_mma.optimize(sdfg := square.to_sdfg(), "sm_90")
+    owners = [graph for graph in sdfg.all_sdfgs_recursive() if "a_ring" in graph.arrays]
+    for graph in owners:
+        graph.replace("a_ring", "z_ring")
+    a, b = np.random.default_rng(0).integers(-2, 3, (2, 128, 128)).astype(np.float16)
+    np.testing.assert_array_equal(sdfg_mma.compile(sdfg, "sm_90", "emulator")(A=a, B=b), a @ b)
+    assert owners
+
+
+def test_a_users_graph_that_may_not_be_inlined_is_fused_within():
+    @dace.program
+    def layer(A: dace.float16[16, 32], B: dace.float16[32, 8], C: dace.float16[16, 8]):
+        C[:] = np.tanh(A @ B)
+
+    inner, outer = layer.to_sdfg(), dace.SDFG("outer")
+    state = outer.add_state()
+    node = state.add_nested_sdfg(inner, {"A": None, "B": None}, {"C": None})
+    node.no_inline = True
+    for name in "ABC":
+        outer.add_datadesc(name, copy.deepcopy(inner.arrays[name]))
+        ends = (node, name, state.add_write(name), None) if name == "C" else (state.add_read(name), None, node, name)
+        state.add_edge(*ends, outer.make_array_memlet(name))
+    (entry,) = sdfg_mma.optimize(outer, "sm_80")
+    assert entry.fused

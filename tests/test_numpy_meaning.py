@@ -4,36 +4,13 @@ import dace
 import numpy as np
 import pytest
 from counting import our_kernels
+from like_numpy import agrees, agrees_at, compiled, values
 
-import sdfg_mma
 from cases.oracle import check_like_numpy, plain_function
 from sdfg_mma import MmaError
 
 N, END, NB = (dace.symbol(name) for name in ("N", "END", "NB"))
 f64 = dace.float64
-
-
-def values(*shapes, dtype=np.float64):
-    rng = np.random.default_rng(0)
-    return [rng.integers(-3, 4, shape).astype(dtype) for shape in shapes]
-
-
-def compiled(function, *example, **options):
-    return sdfg_mma.compile(dace.program(function), "sm_80", "emulator", example=example or None, **options)
-
-
-def agrees(function, *arguments, rtol=0, **options):
-    run = compiled(function, *arguments, **options)
-    check_like_numpy(run, plain_function(dace.program(function), {}), *arguments, rtol=rtol)
-    return run
-
-
-def agrees_at(function, *calls):
-    """Each call is the arguments and the symbols."""
-    run = compiled(function)
-    for arguments, symbols in calls:
-        check_like_numpy(run, plain_function(dace.program(function), symbols), *arguments, **symbols)
-    return run
 
 
 # ---- indexing

@@ -14,6 +14,7 @@ from dace.frontend.python.replacements.operators import result_type
 from dace.frontend.python.replacements.ufunc import ufuncs
 from dace.frontend.python.replacements.utils import sym_type
 
+from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.elementwise import Elementwise
 
 _OPERATORS = {
@@ -42,6 +43,13 @@ _FORMULAS: dict[tuple[np.ufunc, str], str] = {  # by the kinds of type for which
     (np.remainder, "iu"): f"0 if b == 0 else CMod(a, b) + (b if {_INTEGER_WRAPS} else 0)",
     (np.remainder, "f"): f"{_FLOAT_REST} + b if {_FLOAT_WRAPS} else {_FLOAT_REST}",
     (np.fmod, "iu"): "0 if b == 0 else CMod(a, b)",
+    (np.fmod, "f"): _FLOAT_REST,
+    (np.isnan, "biu"): "False",
+    (np.isinf, "biu"): "False",
+    (np.isfinite, "biu"): "True",
+    (np.spacing, "f"): "nextafter(a, type(-inf if a < 0 else inf)) - a",
+    (np.divide, "c"): "a / b if b != type(0) else type(a.real() / abs(b), a.imag() / abs(b))",
+    (np.power, "c"): "pow(a, b) if b != type(0) else type(1)",
     (np.power, "iu"): "ipow(a, b) if b >= 0 else 0",
 }
 
@@ -94,6 +102,9 @@ class Arithmetic(Elementwise):
         if not has_array or function in _COMPARISONS:
             given = [self._firm_type(value, one, given) for value, one in zip(values, given, strict=True)]
         *types, result = function.resolve_dtypes((*given, None))
+        for value, dtype in zip(values, types, strict=True):
+            if isinstance(value, int):
+                dtype.type(value)  # raises NumPy's complaint if it does not fit
         formula = next(
             (text for (one, kinds), text in _FORMULAS.items() if one is function and types[0].kind in kinds), ""
         )
@@ -104,6 +115,9 @@ class Arithmetic(Elementwise):
         casts = [
             self.cast_code(place, value, dtype) for place, (value, dtype) in enumerate(zip(values, types, strict=True))
         ]
+        if function in (np.nextafter, np.spacing) and types[0] == np.float16:
+            raise MmaError(f"{self.place(node)}: DaCe lacks {function.__name__} for float16: convert to float32.")
+        formula = formula.replace("type(", f"dace.{dace.typeclass(result.type).to_string()}(")
         if formula and types[0] == np.float16:
             casts = [f"dace.float32({cast})" for cast in casts]
         formula = formula or ufuncs[function.__name__]["code"].removeprefix("__out = ")
@@ -135,8 +149,6 @@ class Arithmetic(Elementwise):
         text, wanted = self.operand_code(place, value), dace.typeclass(dtype.type)
         if isinstance(value, str) and self.sdfg.arrays[value].dtype == wanted:
             return text
-        if isinstance(value, numbers.Integral):
-            dtype.type(value)  # raises NumPy's complaint if it does not fit
         return f"dace.{wanted.to_string()}({text})"
 
 

@@ -105,6 +105,7 @@ class Parsing:
 
     clamped: frozenset[Site]
     scalar_types: dict[Site, dace.typeclass]  # of variables that later take wider values than their first
+    depth: int = 0  # 1 in the program itself, and more in those that it calls
     assumptions: list[Assumption] = field(default_factory=list)
     frames: list[Frame] = field(default_factory=list)
     definitions: dict[str, sympy.Expr] = field(default_factory=dict)  # of scalars, in symbols

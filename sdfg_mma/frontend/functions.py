@@ -39,10 +39,14 @@ _OTHERS = (
     "real",
     "imag",
     "array",
+    "copy",
+    "clip",
 )
 _METHODS = {
     name: getattr(np, name) for name in (*_REDUCTIONS, *_COMPOSED, *_OTHERS) if callable(getattr(np.ndarray, name, 0))
 }
+_OWN_METHODS = (*_METHODS, "flatten", "fill")
+_MAKERS = ("empty", "zeros", "ones", "full", "ndarray")
 _VIEWING = (np.flip, np.rot90)  # of which DaCe makes copies
 _VIEWING_ATTRIBUTES = ("T", "real", "imag", "flat")
 
@@ -62,9 +66,9 @@ class Functions(Reductions):
 
     def visit_Call(self, node: ast.Call, create_callbacks: bool = False) -> Any:
         function = self._function_of(node.func)
-        if function is None and isinstance(method := node.func, ast.Attribute):
-            if _root_of(method) is None or method.attr in (*_METHODS, "flatten", "fill"):
-                return self._method(node, method)
+        method = node.func if function is None and isinstance(node.func, ast.Attribute) else None
+        if method and (_root_of(method) is None or method.attr in _OWN_METHODS):
+            return self._method(node, method)
         name = getattr(node.func, "id", None)
         if name == "PyMod":  # which DaCe has made of %
             return [self._visit_op(ast.copy_location(ast.BinOp(None, ast.Mod(), None), node), *node.args)]  # type: ignore[arg-type]
@@ -96,6 +100,7 @@ class Functions(Reductions):
     def _own_functions(self) -> dict[Any, Callable[..., Any]]:
         own: dict[str, Any] = {name: functools.partial(self.reduce, kind) for name, kind in _REDUCTIONS.items()}
         own |= {name: getattr(self, name) for name in _COMPOSED} | {name: getattr(self, f"_{name}") for name in _OTHERS}
+        own |= {name: functools.partial(self._new_array, name) for name in _MAKERS}
         return {getattr(np, name): one for name, one in own.items()} | {
             np.around: self._round,
             np.linalg.norm: self.norm,
@@ -112,7 +117,7 @@ class Functions(Reductions):
     def _method(self, node: ast.Call, method: ast.Attribute) -> Any:
         source = self._value_of(method.value)
         call = ast.copy_location(ast.Call(self._applied_to(source, method), node.args, node.keywords), node)
-        if not self.is_array(source) or method.attr not in (*_METHODS, "flatten", "fill"):
+        if not self.is_array(source) or method.attr not in _OWN_METHODS:
             return super().visit_Call(call if isinstance(source, str) else node)
         if method.attr == "fill":
             self.note_write(source, node)
@@ -306,6 +311,27 @@ class Functions(Reductions):
         if is_literal and not more:
             return self.constant_array(np.array(values, getattr(dtype, "type", dtype)))
         return self.daces("numpy.array", values, dtype, **more)
+
+    def _new_array(self, maker: str, node: ast.AST, shape: Any, *more: Any, **named: Any) -> Any:
+        sides = shape if isinstance(shape, list | tuple) else [shape]
+        if maker != "full" and not more:
+            named.setdefault("dtype", dace.float64)
+        return self.daces(f"numpy.{maker}", [self.zero() if side == 0 else side for side in sides], *more, **named)
+
+    def _copy(self, node: ast.AST, a: str, order: Any = None) -> str:
+        return self.copy(a) if a in self.views else self.daces("numpy.copy", a)
+
+    def _clip(
+        self, node: ast.AST, a: str, a_min: Any = None, a_max: Any = None, min: Any = None, max: Any = None
+    ) -> str:
+        given = {"max": min if a_min is None else a_min, "min": max if a_max is None else a_max}
+        bounds = {name: bound for name, bound in given.items() if bound is not None}
+        if (dtype := self.common_type(a, *bounds.values())) is None:
+            return str(self.daces("numpy.clip", a, *given.values()))
+        code = self.cast_code(0, a, dtype.as_numpy_dtype())
+        for place, (name, bound) in enumerate(bounds.items(), 1):
+            code = f"{name}({code}, {self.cast_code(place, bound, dtype.as_numpy_dtype())})"
+        return self.elementwise(node, "_numpy_clip_", code, [a, *bounds.values()], dtype)
 
     def _real(self, node: ast.AST, a: str, part: str = "real") -> str:
         dtype = self.sdfg.arrays[a].dtype

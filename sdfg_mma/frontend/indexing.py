@@ -210,12 +210,15 @@ class Indexing(Control):
         return bound if self.assumes(bound, (*site, "before the start")) else sympy.Max(0, bound)
 
     def _nothing(self) -> Item:
+        return 0, self.zero(), 1
+
+    def zero(self) -> dace.symbol:
         """DaCe has no array whose size is a literal zero."""
         if ZERO.name not in self.sdfg.symbols:
             self.sdfg.add_symbol(ZERO.name, ZERO.dtype)
         self.globals[ZERO.name] = ZERO
         self.parsing.fixed.add(ZERO.name)
-        return 0, ZERO, 1
+        return ZERO
 
     def _define_promoted(self) -> None:
         for scalar, symbol in self.promoted_scalars.items():

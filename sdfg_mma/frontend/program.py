@@ -90,7 +90,7 @@ class Program(DaceProgram):
     def _generate_pdp(self, arguments: tuple[Any, ...], named: dict[str, Any], simplify: bool | None = None) -> Any:
         """What a program that is called assumes, its caller does in its own symbols."""
         caller = PARSING.get()
-        own = Parsing(caller.clamped, caller.scalar_types)
+        own = Parsing(caller.clamped, caller.scalar_types, caller.depth + 1)
         with _parsing(own):
             sdfg, is_cached = _generate(self, arguments, named, simplify)
         given = dict(zip(self.argnames, arguments, strict=False)) | named

@@ -129,7 +129,7 @@ class Source:
         named = {name: value for name, value in self._example.items() if name not in self._untyped}
         named |= {name: value for name, value in self._defaults.items() if name not in self._untyped | named.keys()}
         named |= {name: value for name, value in values.items() if name not in constants}
-        sdfg, assumptions = parse(program, (), named, wanted.clamped)
+        sdfg, assumptions = parse(program, (), {name: _parsable(one) for name, one in named.items()}, wanted.clamped)
         captured = program.__sdfg_closure__()
         captured |= {name: captured[known] for name, known in sdfg.callback_mapping.items()}
         return copy.deepcopy(sdfg), program.default_args | captured, assumptions
@@ -158,6 +158,14 @@ class Source:
         if _is_constant(value):
             return type(value).__name__, repr(value)
         return str(dace.data.create_datadescriptor(value).dtype), tuple(value.shape)
+
+
+def _parsable(example: Any) -> Any:
+    """DaCe has no array whose size is a literal zero."""
+    if isinstance(example, dace.data.Data) or 0 not in getattr(example, "shape", ()):
+        return example
+    desc = dace.data.create_datadescriptor(example)
+    return dace.data.Array(desc.dtype, [side or dace.symbol("mma_empty") for side in desc.shape], storage=desc.storage)
 
 
 def _is_constant(value: Any) -> bool:

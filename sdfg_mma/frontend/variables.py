@@ -152,11 +152,22 @@ class Variables(Arithmetic):
         if self.is_array(own):
             if op or isinstance(target, ast.Subscript):
                 self.note_write(own, node)
+            if op is None and self.is_array(value) and self._needs_cast(own, value):
+                value = self.copy(value, self.sdfg.arrays[own].dtype)
             if self.is_array(value) and value != own and self.root_of(value) == self.root_of(own):
                 value = value if self.views.get(value, ("",))[0] == own else self.copy(value)  # DaCe sees to that one
         with self.unshadowed(None if own == name or isinstance(target, ast.Name) else own):
             super()._visit_assign(_with_value(node, value), target, op, dtype)
         self.target_index = None
+
+    def _needs_cast(self, own: str, value: str) -> bool:
+        """simplify() removes either side of a copy, whatever their types. It keeps the program's arguments."""
+        held, given = (self.numpy_type(one) for one in (own, value))
+        if held is None or given is None or held == given:
+            return False
+        if self.map_symbols or self.parsing.depth > 1 or self.sdfg.arrays[self.root_of(own)].transient:
+            return True
+        return not np.can_cast(given, held, "safe" if held.kind in "biu" else "same_kind")
 
     def _bind(self, name: str, own: str | None, value: str, *, is_plain: bool) -> bool:
         """name = value. False if the value is to be copied into the name's array, as DaCe does."""

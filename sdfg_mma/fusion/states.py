@@ -160,7 +160,7 @@ class _Joined:
         for access, root in accesses.items():
             for reader in past_views(state, access, state.successors):
                 if isinstance(reader, nodes.LibraryNode):
-                    self._readers[root] += state.successors(reader)
+                    self._readers[root] += past_views(state, reader, state.successors)
                 else:
                     self._readers[root].append(
                         state.exit_node(reader) if isinstance(reader, nodes.MapEntry) else reader

@@ -14,6 +14,7 @@ from sdfg_mma.fusion.batches import Batching
 from sdfg_mma.fusion.fuse import Notes, fuse
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.passes.constants import substitute_constants
+from sdfg_mma.passes.copies import repair_copies
 from sdfg_mma.passes.divisions import pin_divisions
 from sdfg_mma.passes.einsums import Decision, decide
 from sdfg_mma.passes.names import rename_reserved
@@ -94,6 +95,7 @@ def expand_products(sdfg: dace.SDFG, options: Options, notes: Notes) -> Report:
     for expansion in expansions:
         expansion.apply(campaign)
     sdfg.reset_cfg_list()
+    repair_copies(sdfg)
     follow_numpy(sdfg)
     place_guards(sdfg)
     report = _report(sdfg, reasons, options.arch)

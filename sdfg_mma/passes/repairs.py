@@ -1,30 +1,57 @@
-"""Assignments that DaCe's simplify() has turned into views, although they broadcast or convert."""
+"""Copies that DaCe's simplify() has turned into views, although they broadcast, convert or have other strides."""
 
+import math
 from typing import Any
 
 import dace
 import sympy
-from dace import data, nodes, subsets
+from dace import data, nodes
+from dace.libraries.standard import Reduce
 from dace.sdfg import utils
 
+from sdfg_mma.passes.copies import add_assignment, has_shape_of, lined_up
 from sdfg_mma.product.extents import provably_equal
 from sdfg_mma.product.fused import FusedNode
-from sdfg_mma.product.graph_edits import CopyEnd, add_copy_map, point
 from sdfg_mma.product.reading import is_product, result_type
-from sdfg_mma.product.scopes import subset_in
+from sdfg_mma.product.scopes import is_view, subset_in
 from sdfg_mma.product.tensor import Tensor
 
 
 def repair_views(sdfg: dace.SDFG) -> None:
-    """Each becomes a temporary and a map again."""
     for view, state in list(sdfg.all_nodes_recursive()):
         if isinstance(view, nodes.AccessNode) and isinstance(state.sdfg.arrays.get(view.data), data.ArrayView):
             link, writes = utils.get_view_edge(state, view), state.in_edges(view)
             if link is not None and link.src is view and len(writes) == state.out_degree(view) == 1:
-                _repair(state, writes[0], link)
+                _make_temporary(state, writes[0], link)
+            if link is not None and is_view(state, view):
+                _correct_strides(state, view, link)
 
 
-def _repair(state: dace.SDFGState, write: Any, link: Any) -> None:
+def _correct_strides(state: dace.SDFGState, view: nodes.AccessNode, link: Any) -> None:
+    """Such a view keeps the strides of the temporary that it was, or takes its array's without the slice's steps."""
+    viewed, desc = utils.get_view_node(state, view), view.desc(state.sdfg)
+    if viewed is None or "." in viewed.data or viewed.desc(state.sdfg).dtype != desc.dtype:
+        return
+    whole = viewed.desc(state.sdfg)
+    own, part = Tensor.of(view.data, desc, ()), Tensor.of(viewed.data, whole, (), subset_in(viewed, link))
+    if desc.shape == whole.shape and not any(isinstance(node, Reduce) for node in state.predecessors(view)):
+        return  # the user's own, which reads the same memory in another order
+    if not has_shape_of(own, part) or not (places := lined_up(own, part)):
+        return
+    axes = {axis: place for axis, place in enumerate(places) if place is not None}
+    wanted = {axis: whole.strides[place] * part.ranges[place][2] for axis, place in axes.items()}
+    packed = {axis: math.prod(desc.shape[axis + 1 :]) for axis in axes}
+    stepless = {axis: whole.strides[place] for axis, place in axes.items()}
+
+    def has(strides: dict[int, Any]) -> bool:
+        return all(provably_equal(desc.strides[axis], stride) for axis, stride in strides.items())
+
+    if not has(wanted) and (has(packed) or has(stepless)):
+        desc.strides = [wanted.get(axis, stride) for axis, stride in enumerate(desc.strides)]
+        desc.total_size = 1 + sum((desc.shape[axis] - 1) * stride for axis, stride in wanted.items())
+
+
+def _make_temporary(state: dace.SDFGState, write: Any, link: Any) -> None:
     sdfg, view, viewed = state.sdfg, link.src, state.memlet_path(link)[-1].dst
     if not isinstance(viewed, nodes.AccessNode) or write.data.data != view.data or "." in viewed.data:
         return
@@ -34,29 +61,9 @@ def _repair(state: dace.SDFGState, write: Any, link: Any) -> None:
     is_stock = is_product(write.src) and not isinstance(write.src, FusedNode)
     converts = result_type(state, write) != desc.dtype and not is_stock
     broadcasts = not provably_equal(sympy.Mul(*source.lengths), sympy.Mul(*target.lengths))
-    if not ((converts or broadcasts or link.data.wcr) and (places := _lined_up(source, target))):
+    if not ((converts or broadcasts or link.data.wcr) and lined_up(source, target)):
         return
     sdfg.arrays[view.data] = data.Array(desc.dtype, desc.shape, transient=True, storage=viewed.desc(sdfg).storage)
-    indices = [dace.symbol(sdfg.find_new_symbol(f"mma_index_{axis}")) for axis in range(len(target.ranges))]
-    ranges = {index.name: subsets.Range([(0, n - 1, 1)]) for index, n in zip(indices, target.lengths, strict=True)}
-    on_gpu = target.desc.storage == dace.StorageType.GPU_Global and state.entry_node(view) is None
-    read = dace.Memlet(data=view.data, subset=point(0 if axis is None else indices[axis] for axis in places))
-    written = point(start + step * index for (start, _, step), index in zip(target.ranges, indices, strict=True))
-    writes = [dace.Memlet(data=viewed.data, subset=part, wcr=link.data.wcr) for part in (target.memlet.subset, written)]
-    ends = CopyEnd(view, None, sdfg.make_array_memlet(view.data), read), CopyEnd(link.dst, link.dst_conn, *writes)
-    add_copy_map(state, ranges, *ends, dace.ScheduleType.GPU_Device if on_gpu else dace.ScheduleType.Default)
+    add_assignment(state, source, target, (view, None), (link.dst, link.dst_conn), link.data.wcr)
     state.remove_edge(link)
     view.remove_out_connector("views")
-
-
-def _lined_up(source: Tensor, target: Tensor) -> list[int | None] | None:
-    """The target's dimension for each of the source's, from the right; None unless one broadcasts to the other."""
-    left, places = list(range(len(target.ranges))), list[int | None]()
-    for length in reversed(source.lengths):
-        while length != 1 and left and target.lengths[left[-1]] == 1:
-            left.pop()
-        axis = left.pop() if left else None
-        if length != 1 and (axis is None or not provably_equal(length, target.lengths[axis])):
-            return None
-        places.append(None if length == 1 else axis)
-    return places[::-1]

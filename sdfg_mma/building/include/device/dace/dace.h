@@ -12,6 +12,17 @@
 #include <dace/math.h>
 #include <dace/pyinterop.h>
 
+// DaCe's call the host's standard library, which gives 0 in a kernel.
+template <class T, class Other>
+__device__ constexpr T sdfg_mma_gcd(T a, Other b) { return b ? sdfg_mma_gcd<T, T>(b, a % b) : a < 0 ? -a : a; }
+template <class T, class Other>
+__device__ constexpr T sdfg_mma_lcm(T a, Other b) {
+  const T product = a && b ? a / sdfg_mma_gcd(a, b) * b : 0;
+  return product < 0 ? -product : product;
+}
+#define gcd(a, b) sdfg_mma_gcd(a, b)
+#define lcm(a, b) sdfg_mma_lcm(a, b)
+
 #ifdef __CUDACC_RTC__  // where CUB is a stub, and complex numbers are left to nvcc
 // CUDA has these for `long long` only, and DaCe's 64-bit integers are `long`.
 #define SDFG_MMA_ATOMICS(Long)                                                                                       \
