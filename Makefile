@@ -41,5 +41,5 @@ benchmark: $(SETUP)
 	touch $@
 
 .venv/installed-gpu: .venv/installed
-	$(PYTHON) -m pip install --quiet "cuda-toolkit[cublas,curand,sanitizer]==13.0.*"
+	$(PYTHON) -m pip install --quiet "cuda-toolkit[cublas,curand,cusolver,sanitizer]==13.0.*"
 	touch $@

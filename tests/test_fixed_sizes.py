@@ -147,5 +147,5 @@ def test_an_example_gives_a_program_its_types(by_name):
 def test_a_program_without_annotations_asks_for_an_example():
     with pytest.raises(MmaError, match="example="):
         sdfg_mma.compile(bare, device="emulator")
-    with pytest.raises(MmaError, match="suit the example"):
+    with pytest.raises(MmaError, match=r"line \d+: check its types and shapes.*mismatch 3 != 4"):
         sdfg_mma.compile(bare, device="emulator", example=(np.ones((2, 3)), np.ones((4, 5)), 1.0))

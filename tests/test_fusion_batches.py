@@ -208,11 +208,26 @@ def test_updates_that_subtract_scale_and_pick_on_the_gpu():
     ):
         for e in dace.map[0:E]:
             R[e] -= a * S @ Q[idx[e]]
-            R[e] += w[e] * S @ S @ Q[1]
+            R[e] += w[e] * (S @ S @ Q[1])
 
     run = compiled(updates)
     check_fused(run, updates, {"E": 14, "P": 3})
     assert our_kernels(run) == ["chain"] and run.counters.launches == 1, run.report[0].reason
+
+
+def test_an_operand_scaled_from_memory_stays_in_the_users_kernel_beside_its_index_and_its_condition():
+    gpu = dace.StorageType.GPU_Global
+
+    @dace.program
+    def updates(S: f64[9, 9] @ gpu, Q: f64[P, 9, 5] @ gpu, w: f64[E] @ gpu, R: f64[E, 9, 5] @ gpu, idx: i32[E] @ gpu):
+        for e in dace.map[0:E]:
+            R[e] += w[e] * S @ Q[idx[e]]
+            if w[e] * 2 > 1:
+                R[e] += S @ Q[0]
+
+    run = compiled(updates)
+    check_fused(run, updates, {"E": 6, "P": 3})
+    assert executed(run, "mma.sync") and run.counters.launches == 1 and "inside a GPU map" in run.report[0].reason
 
 
 def test_tiny_products_share_a_block():
@@ -230,7 +245,7 @@ def test_tiny_products_share_a_block():
 
 
 def test_an_einsum_that_dace_lowers_to_a_map_is_one_launch():
-    run = compiled(FUSED["heads"], tiling=DIRECT)
+    run = compiled(FUSED["heads"].to_sdfg(), tiling=DIRECT)
     given = check_fused(run, FUSED["heads"], {"P": 2, "M": 72, "N": 40, "K": 64})
     assert our_kernels(run) == ["direct"] and run.counters.launches == 1
     assert run.counters.global_bytes_written == 2 * 2 * 72 * 40 * given["Q"].itemsize

@@ -40,7 +40,7 @@ def test_a_layer_is_one_launch_that_writes_only_its_result():
     assert not executed(run, r"st\.global|ld\.global(\.nc)?\.[bu]16") and counters.bank_conflicts == 0
     assert run.report[0].fused == ("transpose of B", "Add", "maximum") and "rounding error" in run.report[0].reason
     assert not [name for name, desc in run.sdfg.arrays.items() if desc.transient]
-    assert any("max(" in tasklet.code.as_string for tasklet in nodes_of(run.sdfg, dace.nodes.Tasklet))
+    assert any("maximum" in tasklet.label for tasklet in nodes_of(run.sdfg, dace.nodes.Tasklet))
     for kernel in run.kernels:
         assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0) and "C75" not in kernel.compiler_messages
 

@@ -5,9 +5,15 @@ import signal
 import subprocess
 import sys
 
-from benchmarks.gpu_check import ROOT, correctness, schedule
+import numpy as np
+
+import sdfg_mma
+from benchmarks.gpu_check import ROOT, correctness, guests, schedule
 from benchmarks.gpu_check.__main__ import CUT_OFF, FAILED
 from benchmarks.gpu_check.schedule import PARTS, Job
+from sdfg_mma.building.lowering import configured, lower_host
+from sdfg_mma.passes.options import Options
+from sdfg_mma.runtime.program import expand_for_call
 
 
 def command(out, *arguments):
@@ -56,3 +62,28 @@ def test_the_most_valuable_jobs_come_first_and_every_case_once():
     for stage in stages:
         assert stage.is_timed == any(job.part == "timing" for job in stage.jobs)
         assert not stage.is_timed or [job.name for job in stage.builds] == [job.name for job in stage.jobs]
+
+
+def test_the_guests_run_on_a_gpu_and_the_one_that_takes_all_memory_runs_alone(monkeypatch):
+    monkeypatch.setattr(schedule, "has_torch_for_gpus", lambda: True)
+    monkeypatch.setattr(correctness, "runs_on_present_gpu", lambda name: True)
+    names = [[job.name for job in stage.jobs] for stage in schedule.stages(["correctness"], guests.GROUPS, "gpu")]
+    assert names == [[name for name in guests.GROUPS if name != guests.ALONE], [guests.ALONE]]
+
+
+def test_the_guests_programs_are_what_their_checks_count_on():
+    run = sdfg_mma.compile(guests.chained, "sm_90", "emulator")
+    assert len(run.report) == 2 and all(entry.tiling.main_loop == "warp_specialized" for entry in run.report)
+    a, y = np.arange(48, dtype=np.float16).reshape(3, 16), np.zeros(3, np.float16)
+    sdfg_mma.compile(guests.mapped, "sm_90", "emulator", fuse=False)(a, np.ones((16, 8), np.float16), y)
+    np.testing.assert_array_equal(y, a.sum(axis=1) + 1)
+    for program, products in ((guests.conjugable, 1), (guests.narrow, 2)):
+        assert len(sdfg_mma.compile(program, "sm_90", "emulator").report) == products
+
+
+def test_factorizations_become_calls_of_cusolver_whose_verdict_is_checked():
+    expand_for_call(sdfg := guests.factorized.to_sdfg(), options := Options.parse("sm_90"))
+    with configured({"compiler.cuda.backend": "cuda"}):
+        code = "".join(file.code for file in lower_host(sdfg, options, 0)[0].files)
+    counts = [code.count(text) for text in ("cusolverDnDpotrf(", "cusolverDnDgetrs(", "positive definite", "singular")]
+    assert counts == [1, 3, 1, 3]

@@ -154,3 +154,19 @@ def test_an_index_is_checked_only_where_the_data_leads():
     run = agrees(program, -np.ones(4), 9)
     with pytest.raises(MmaError, match=r"line \d+: an index lies outside"):
         run(np.ones(4), 9)
+
+
+def test_diagonals_triangles_and_axes_of_one():
+    def program(A, x):
+        lower = np.tril(A) @ np.triu(A.T, 1)
+        return lower, np.diag(A), np.diag(x), np.trace(A), np.expand_dims(x, 0) @ A, A[:, 1:2].squeeze() + 1
+
+    agrees(program, *values((4, 6), 4))
+
+
+def test_a_mask_of_rows_is_refused_with_a_remedy():
+    def program(A, rows):
+        A[rows] = 0
+
+    with pytest.raises(MmaError, match=r"line \d+: this mask covers only some axes: use np.where"):
+        compiled(program, *values((4, 6)), np.ones(4, bool))

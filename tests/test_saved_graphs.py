@@ -39,7 +39,7 @@ SAVED = {
     "epilogue": ("direct", "Y", lambda A, B, bias, Y: np.maximum(A @ B + bias, 0)),
 }
 # These hold the fused nodes, and the parts of the snapshot format that no expansion has.
-UNEXPANDED = ["fused_product", "fused_chain", "state_machine", "everyday"]
+UNEXPANDED = ["fused_product", "fused_scales", "fused_chain", "state_machine", "everyday"]
 
 
 def load(file):
@@ -96,6 +96,11 @@ def test_the_saved_fused_product_expands_and_runs():
     run = sdfg_mma.compile(load(FOLDER / "fused_product.sdfg"), "sm_90", "emulator")
     check_fused(run, FUSED["layer"], {"M": 37, "N": 40, "K": 24})
     assert our_kernels(run) == ["warp_specialized"] and run.counters.launches == 1
+
+
+def test_the_saved_product_with_scales_keeps_their_range():
+    run = sdfg_mma.compile(load(FOLDER / "fused_scales.sdfg"), "sm_80", "emulator")
+    assert (run(A=np.full((8, 8), 2.0**600), s=2.0**-600) == 8).all() and run.counters.launches == 1
 
 
 def test_the_saved_fused_chain_expands_and_runs():

@@ -3,12 +3,13 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from benchmarks.gpu_check import correctness, has_torch_for_gpus, recording, sweep
+from benchmarks.gpu_check import correctness, guests, has_torch_for_gpus, recording, sweep
 from benchmarks.gpu_check.targets import VARIANTS
 from benchmarks.gpu_check.worker import COMPARISONS, RECORDED, SWEPT
 
+_ONLY_ON_A_GPU = (*correctness.ONLY_ON_A_GPU, *guests.GROUPS)
 PARTS = ("correctness", "recording", "timing", "sanitizer", "sweep")
-NAMES = (*correctness.ANYWHERE, *correctness.ONLY_ON_A_GPU, *VARIANTS, *COMPARISONS, *sweep.NAMES, "all")
+NAMES = (*correctness.ANYWHERE, *_ONLY_ON_A_GPU, *VARIANTS, *COMPARISONS, *sweep.NAMES, "all")
 _FIRST_CHECKED = (
     "mm",
     "specialized",
@@ -54,15 +55,17 @@ def stages(parts: Collection[str], only: Collection[str] | None, device: str) ->
     def timed(names: Collection[str]) -> Stage:
         return Stage(own := jobs("timing", names), [Job("build", job.name) for job in own], is_timed=True)
 
-    checked = [*(correctness.ONLY_ON_A_GPU if device == "gpu" else ()), *correctness.ANYWHERE]
+    checked = [*(_ONLY_ON_A_GPU if device == "gpu" else ()), *correctness.ANYWHERE]
     first = [name for name in _FIRST_CHECKED if name in checked]
+    alone = [name for name in checked if name == guests.ALONE]
     recorded, swept = jobs("recording", ["all"]), jobs("sweep", sweep.NAMES)
     to_record = [Job("build", f"{RECORDED}{name}") for name in recording.recorded_names(device) if recorded]
     to_sweep = [Job("build", f"{SWEPT}{number}") for number in range(len(sweep.tilings(device)) if swept else 0)]
     every = [
         Stage(jobs("correctness", first), []),
         timed(_HEADLINES),
-        Stage(recorded + jobs("correctness", [name for name in checked if name not in first]), to_record),
+        Stage(recorded + jobs("correctness", [name for name in checked if name not in first + alone]), to_record),
+        Stage(jobs("correctness", alone), []),
         timed([name for name in (*VARIANTS, *COMPARISONS) if name not in _HEADLINES]),
         Stage(jobs("sanitizer", _SANITIZED, _SANITIZERS if device == "gpu" else ("",)), []),
         Stage(swept, to_sweep, is_timed=True),
@@ -73,5 +76,8 @@ def stages(parts: Collection[str], only: Collection[str] | None, device: str) ->
 def _can_run(name: str, device: str) -> bool:
     if device == "gpu" and name == "fp8_RC" and not has_torch_for_gpus():
         print("fp8_RC is not timed: cuBLAS's fp8 product is reached through torch, which sees no GPU")
+        return False
+    if name in guests.GROUPS and name.startswith("torch") and not has_torch_for_gpus():
+        print(f"{name} is not checked: torch sees no GPU")
         return False
     return device != "gpu" or correctness.runs_on_present_gpu(name)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_check import correctness, fusion, recording, sweep, timing, triangles
+from benchmarks.gpu_check import correctness, fusion, guests, recording, sweep, timing, triangles
 from benchmarks.gpu_check.targets import VARIANTS
 
 MARK, RECORDED, SWEPT = "RESULT ", "recorded_", "swept_"
@@ -27,6 +27,8 @@ def run_job(part: str, name: str, device: str, folder: str) -> Iterable[dict[str
         return sweep.sweep(name, device)
     if part == "recording":
         return [recording.record(Path(folder), device)]
+    if name in guests.GROUPS:
+        return [guests.check_group(name)]
     return [correctness.check_case(name, device, large=device == "gpu" and part == "correctness")]
 
 

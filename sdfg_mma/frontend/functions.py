@@ -1,25 +1,18 @@
-"""The functions of NumPy's that DaCe's frontend gets wrong, or lacks: products, reshapes, choices and `out=`."""
+"""Calls of NumPy's functions and methods: which of them are ours, `out=`, and the elementwise ones."""
 
 import ast
 import contextlib
 import functools
-import math
-import string
 from collections.abc import Callable
 from typing import Any
 
 import dace
 import numpy as np
-import sympy
 from dace.frontend.python import astutils
 from dace.frontend.python.replacements.ufunc import ufuncs
-from dace.libraries import blas
-from dace.symbolic import int_floor
 
 from sdfg_mma.arch.types import is_complex
-from sdfg_mma.errors import MmaError
-from sdfg_mma.frontend.reductions import Reductions
-from sdfg_mma.product.extents import exact, provably_equal
+from sdfg_mma.frontend.products import Products
 
 _PLACE_OF_OUT = {np.dot: 2, np.clip: 3}
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "prod": "prod", "max": "max", "amax": "max", "min": "min", "amin": "min"}
@@ -41,6 +34,13 @@ _OTHERS = (
     "array",
     "copy",
     "clip",
+    "squeeze",
+    "expand_dims",
+    "diag",
+    "diagonal",
+    "trace",
+    "tril",
+    "triu",
 )
 _METHODS = {
     name: getattr(np, name) for name in (*_REDUCTIONS, *_COMPOSED, *_OTHERS) if callable(getattr(np.ndarray, name, 0))
@@ -51,7 +51,7 @@ _VIEWING = (np.flip, np.rot90)  # of which DaCe makes copies
 _VIEWING_ATTRIBUTES = ("T", "real", "imag", "flat")
 
 
-class Functions(Reductions):
+class Functions(Products):
     def visit_Attribute(self, node: ast.Attribute) -> Any:
         if node.attr not in _VIEWING_ATTRIBUTES or not self.is_array(source := self._value_of(node.value)):
             return super().visit_Attribute(node)
@@ -147,155 +147,6 @@ class Functions(Reductions):
         is_copy = self.is_array(result) and result != source and result not in self.views
         return self.stand_in(result, source) if is_copy else result
 
-    # ---- products
-
-    def _matmul(self, node: ast.AST, a: Any, b: Any) -> Any:
-        left, right = self.shape_of(a), self.shape_of(b)
-        is_plain = max(len(left), len(right)) <= 2 or (min(len(left), len(right)) > 1 and _nests(left[:-2], right[:-2]))
-        if is_plain or not (left and right):
-            return self._visit_op(ast.copy_location(ast.BinOp(None, ast.MatMult(), None), node), a, b)  # type: ignore[arg-type]
-        m, n = "m" * (len(left) > 1), "n" * (len(right) > 1)
-        return self._einsum(node, f"...{m}k,...k{n}->...{m}{n}", a, b)
-
-    def _dot(self, node: ast.AST, a: Any, b: Any) -> Any:
-        left, right = self.shape_of(a), self.shape_of(b)
-        if not (left and right):
-            return self._visit_op(ast.copy_location(ast.BinOp(None, ast.Mult(), None), node), a, b)  # type: ignore[arg-type]
-        if len(left) == len(right) == 1:
-            is_plain = left == right and left != [1]
-            return self.daces("numpy.dot", a, b) if is_plain else self._einsum(node, "k,k", a, b)
-        return self._matmul(node, a, b) if len(right) <= 2 else self._tensordot(node, a, b, ([-1], [-2]))
-
-    def _outer(self, node: ast.AST, a: str, b: str) -> str:
-        column = self._reshape(node, a, [sympy.Mul(*self.shape_of(a)), 1])
-        return self.ufunc(node, np.multiply, column, self._ravel(node, b))
-
-    def _tensordot(self, node: ast.AST, a: str, b: str, axes: Any = 2, **more: Any) -> Any:
-        left, right = (
-            list(letters[: len(self.shape_of(one))])
-            for letters, one in ((string.ascii_lowercase, a), (string.ascii_uppercase, b))
-        )
-        pairs = (
-            [np.atleast_1d(side).tolist() for side in axes]
-            if isinstance(axes, list | tuple)
-            else [range(-axes, 0), range(axes)]
-        )
-        pairs = [[axis % len(word) for axis in side] for side, word in zip(pairs, (left, right), strict=True)]
-        for own, other in zip(*pairs, strict=True):
-            right[other] = left[own]
-        free = "".join(index for index in left + right if (index in left) != (index in right))
-        if more or (free and self.sdfg.arrays[a].dtype == self.sdfg.arrays[b].dtype):
-            return self.daces("numpy.tensordot", a, b, pairs, **more)
-        return self._einsum(node, f"{''.join(left)},{''.join(right)}->{free}", a, b)
-
-    def _einsum(
-        self, node: ast.AST, subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = False, **more: Any
-    ) -> Any:
-        if more:  # DaCe's own arguments
-            return self.daces("numpy.einsum", subscripts, *operands, dtype=dtype, **more)
-        if not all(map(self._is_data, operands)):
-            raise MmaError(f"{self.place(node)}: an operand of this einsum is a constant: multiply by it outside.")
-        shapes = list(map(self.shape_of, operands))
-        words, output = _spelled_out(str(subscripts), list(map(len, shapes)))
-        extents: dict[str, sympy.Expr] = {}
-        for word, shape in zip(words, shapes, strict=True):
-            extents |= {index: n for index, n in zip(word, shape, strict=True) if extents.get(index, 1) == 1}
-        types = [self.sdfg.arrays[operand].dtype.as_numpy_dtype() for operand in operands]
-        dtype = dace.typeclass(np.result_type(*types).type if dtype is None else getattr(dtype, "type", dtype))
-        if len(operands) == 1:
-            return self._rearranged(node, operands[0], words[0], output, extents)
-        # A product sums only over what two operands share.
-        prepared = []
-        for place, (operand, word, shape) in enumerate(zip(operands, words, shapes, strict=True)):
-            others = {
-                i
-                for n, one in enumerate(words)
-                for i, m in zip(one, shapes[n], strict=True)
-                if n != place and (m != 1 or extents[i] == 1)
-            }
-            kept = "".join(
-                i
-                for i, n in zip(word, shape, strict=True)
-                if i in output or (i in others and (n != 1 or extents[i] == 1))
-            )
-            if kept != word:
-                operand, kept = self.copy(operand, dtype), "".join(dict.fromkeys(kept))
-                operand = self._rearranged(node, operand, word, kept, dict(zip(word, shape, strict=True)))
-            prepared.append((operand, kept))
-        result = self.add_array(self.get_target_name(), [extents[index] for index in output], dtype)
-        state, product = self._add_state("einsum"), blas.Einsum("einsum")
-        product.einsum_str, product.debuginfo = (
-            f"{','.join(word for _, word in prepared)}->{output}",
-            self.current_lineinfo,
-        )
-        for letter, (operand, _) in zip(string.ascii_lowercase, prepared, strict=False):
-            product.add_in_connector(f"_{letter}")
-            state.add_edge(state.add_read(operand), None, product, f"_{letter}", self.sdfg.make_array_memlet(operand))
-        product.add_out_connector("_result")
-        state.add_edge(product, "_result", state.add_write(result), None, self.sdfg.make_array_memlet(result))
-        return result
-
-    def _rearranged(self, node: ast.AST, name: str, word: str, output: str, extents: dict[str, sympy.Expr]) -> str:
-        """An einsum of one operand: diagonals, then a sum."""
-        for index, length in zip(word, self.shape_of(name), strict=True):
-            for gap in (length - extents[index], extents[index] - length):
-                self.requires(gap, node, f"the extents of the index {index} differ")
-        order = output + "".join(index for index in dict.fromkeys(word) if index not in output)
-        if order != word or order == output:
-            source = name
-            name = self.gather(
-                name, [extents[i] for i in order], lambda at: [at[order.index(i)] for i in word], "einsum"
-            )
-            name = self.stand_in(name, source) if order == output else name
-        if order == output:
-            return name
-        return self.with_shape(
-            self.daces("numpy.sum", name, tuple(range(len(output), len(order)))), [extents[i] for i in output]
-        )
-
-    # ---- shapes
-
-    def _reshape(
-        self, node: ast.AST, a: str, shape: Any = None, order: Any = "C", newshape: Any = None, **more: Any
-    ) -> str:
-        given = shape if newshape is None else newshape
-        sides = list(map(exact, given if isinstance(given, list | tuple) else [given]))
-        old, desc = self.shape_of(a), self.sdfg.arrays[a]
-        size = sympy.Mul(*old)
-        if -1 in sides:
-            rest = -sympy.Mul(*sides)
-            whole = sympy.cancel(size / rest)
-            sides[sides.index(-1)] = whole if sympy.denom(whole) == 1 else int_floor(size, rest)
-        for gap in (size - sympy.Mul(*sides), sympy.Mul(*sides) - size):
-            self.requires(gap, node, f"an array of shape {tuple(old)} cannot take the shape {tuple(sides)}")
-        if str(order) not in ("C", "F"):
-            raise MmaError(f"{self.place(node)}: order={str(order)!r} depends on the layout: pass 'C' or 'F'.")
-        way = 1 if str(order) == "C" else -1
-        packed = [math.prod(old[::way][axis + 1 :]) for axis in range(len(old))][::way]
-        if not more and not all(
-            n == 1 or provably_equal(own, wanted) for n, own, wanted in zip(old, desc.strides, packed, strict=False)
-        ):
-            a = self.stand_in(self.gather(a, old[::way], lambda at: at[::way]), a)
-        return str(self.daces("numpy.reshape", a, sides, order, **more))
-
-    def _transpose(self, node: ast.AST, a: str, axes: Any = None) -> str:
-        shape = self.shape_of(a)
-        order = list(range(len(shape)))[::-1] if axes is None else [int(axis) % len(shape) for axis in axes]
-        if order == sorted(order):
-            return a
-        if 1 not in shape:  # DaCe's node cannot tell which axis that is
-            return self.stand_in(self.daces("numpy.transpose", a, None if axes is None else order), a)
-        turned = [shape[axis] for axis in order]
-        return self.stand_in(self.gather(a, turned, lambda at: [at[i] for i in np.argsort(order)], "transpose"), a)
-
-    def _ravel(self, node: ast.AST, a: str, order: Any = "C") -> str:
-        return self._reshape(node, a, [sympy.Mul(*self.shape_of(a))], order)
-
-    def _swapaxes(self, node: ast.AST, a: str, one: int, other: int) -> str:
-        order = list(range(len(self.shape_of(a))))
-        order[one], order[other] = order[other], order[one]
-        return self._transpose(node, a, order)
-
     # ---- elementwise
 
     def _where(self, node: ast.AST, test: Any, *sides: Any) -> Any:
@@ -388,22 +239,3 @@ def _split_off_out(function: Any, node: ast.Call) -> tuple[ast.expr | None, ast.
     call = ast.Call(node.func, node.args[:place], [one for one in node.keywords if one.arg != "out"])
     out = out.elts[0] if isinstance(out, ast.Tuple) else out
     return None if isinstance(out, ast.Constant) else out, ast.copy_location(call, node)
-
-
-def _nests(one: list[sympy.Expr], other: list[sympy.Expr]) -> bool:
-    """Whether one operand has the whole batch's shape, which is all that DaCe can tell."""
-    return not one or not other or one == other
-
-
-def _spelled_out(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
-    """The indices of each operand and of the result, with letters for an ellipsis."""
-    text = subscripts.replace(" ", "")
-    np.einsum(text, *(np.zeros([1] * rank) for rank in ranks))  # raises NumPy's own complaints
-    inputs, arrow, output = text.partition("->")
-    spare = [letter for letter in string.ascii_letters if letter not in text]
-    counts = [rank - len(word.replace("...", "")) for word, rank in zip(inputs.split(","), ranks, strict=True)]
-    words = [
-        word.replace("...", "".join(spare[:count][::-1])) for word, count in zip(inputs.split(","), counts, strict=True)
-    ]
-    implied = "..." + "".join(sorted(index for index in inputs if index.isalpha() and inputs.count(index) == 1))
-    return words, (output if arrow else implied).replace("...", "".join(spare[: max(counts)][::-1]))

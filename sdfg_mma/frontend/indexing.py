@@ -146,6 +146,8 @@ class Indexing(Control):
         places = [place for place, item in enumerate(given) if item is not None]
         axis = 0
         for place in places if len(places) <= len(shape) + (Ellipsis in given) else ():
+            if self._is_mask(items[place]) and len(self.sdfg.arrays[items[place]].shape) != len(shape):
+                raise MmaError(f"{self.place(node)}: this mask covers only some axes: use np.where, which broadcasts.")
             if (item := given[place]) is NotImplemented:
                 items[place] = self.index_array(node, items[place], exact(shape[axis]))
             elif isinstance(item, tuple) and item[2] is not None and item[2].is_negative:
@@ -154,6 +156,9 @@ class Indexing(Control):
                 items[place] = self._within(item, exact(shape[axis]), node, axis)
             axis += len(shape) - len(places) + 1 if item is Ellipsis else 1
         return tuple(items) if isinstance(parsed, tuple) else items[0]
+
+    def _is_mask(self, item: Any) -> bool:
+        return self.is_array(item) and self.sdfg.arrays[item].dtype == dace.bool_
 
     def _within(self, item: Any, extent: sympy.Expr, node: ast.Subscript, axis: int) -> Item:
         if not isinstance(item, tuple):

@@ -139,7 +139,7 @@ def _explained(program: DaceProgram) -> Iterator[None]:
         if "Not enough arguments given to program" in cause and not _place_of(error):
             remedy = "its arguments need type annotations, or example=(...)"
         else:
-            remedy = f"{_place_of(error) or 'its arguments or its graph'}: write that in another way"
+            remedy = f"{_place_of(error) or 'its arguments or its graph'}: check its types and shapes, or rewrite it"
         raise MmaError(f"DaCe cannot parse {program.name}; {remedy}. {cause}") from error
 
 

@@ -103,7 +103,9 @@ def _confined(body: _Body, uses: Uses, accesses: Any) -> set[str]:
     return {result.name for link in body.links for result in link.results if uses.is_confined(result.name, accesses)}
 
 
-def _read_region(region: ControlFlowRegion, uses: Uses, varying: set[str]) -> _Body:
+def _read_region(
+    region: ControlFlowRegion, uses: Uses, varying: set[str], arguments: dict[str, str] | None = None
+) -> _Body:
     """States that follow each other, and the assignments between them."""
     body, values, block, accesses = _Body(), dict[str, sympy.Expr](), region.start_block, set()
     assigned = [name for edge in region.edges() for name in edge.data.assignments]
@@ -113,7 +115,7 @@ def _read_region(region: ControlFlowRegion, uses: Uses, varying: set[str]) -> _B
         edges = region.out_edges(block)
         if not isinstance(block, dace.SDFGState) or len(edges) > 1 or not all(e.data.is_unconditional() for e in edges):
             raise Unfusable("its body branches or loops")
-        links = _links(Scope(block, uses, is_body=True), varying | set(assigned), body.picks)
+        links = _links(Scope(block, uses, is_body=True, arguments=arguments), varying | set(assigned), body.picks)
         body.links += [link.substituted(values) for link in links]
         accesses |= set(block.data_nodes())
         pending = set(assigned) - values.keys() - body.picks.keys()
@@ -147,8 +149,10 @@ def _read_nested(inside: Scope, node: nodes.NestedSDFG) -> _Body:
     state, mapping = inside.state, {name: exact(value) for name, value in node.symbol_mapping.items()}
     varying = {name for name, value in mapping.items() if symbols_of([value]).keys() & inside.axes.keys()}
     graph = straightened(node)
-    body = _read_region(graph, Uses(graph), varying).substituted(mapping)
     edges = {edge.dst_conn: edge for edge in state.in_edges(node)} | {e.src_conn: e for e in state.out_edges(node)}
+    scalars = {inner: inside.argument_for(edge.data.data) for inner, edge in edges.items() if inner}
+    arguments = {inner: name for inner, name in scalars.items() if name and name not in graph.symbols}
+    body = _read_region(graph, Uses(graph), varying, arguments).substituted(mapping)
     if body.picks.keys() & inside.declared.keys():
         raise Unfusable("its body hides a symbol")
 

@@ -12,7 +12,6 @@ from sdfg_mma.arch.types import holds, is_complex, is_element_type, is_integer
 from sdfg_mma.fusion.scope import Scope, Unfusable
 from sdfg_mma.product.elementwise import Elementwise, Step, position
 from sdfg_mma.product.extents import symbols_of
-from sdfg_mma.product.reading import may_be_factor
 from sdfg_mma.product.tensor import Tensor
 
 
@@ -71,8 +70,8 @@ def monomial_of(program: Elementwise, scope: Scope) -> Monomial:
 
 
 def _loaded(tensor: Tensor, scope: Scope) -> Monomial:
-    if may_be_factor(scope.state.sdfg, tensor.name) and not scope.uses.is_written(tensor.name):
-        return Monomial(dace.symbol(tensor.name, tensor.dtype))
+    if argument := scope.argument_for(tensor.name):
+        return Monomial(dace.symbol(argument, tensor.dtype))
     return Monomial(tensors=(tensor,), conjugated=(False,))
 
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections import ChainMap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +66,10 @@ def _origin_and_slope(at: sympy.Expr, name: str) -> tuple[sympy.Expr, sympy.Expr
 class Scope:
     """The top of a state, or the inside of maps that hold nothing but each other. It never changes the graph."""
 
-    def __init__(self, state: dace.SDFGState, uses: Uses, *, is_body: bool = False) -> None:
+    def __init__(
+        self, state: dace.SDFGState, uses: Uses, *, is_body: bool = False, arguments: Mapping[str, str] | None = None
+    ) -> None:
+        self._arguments = arguments or {}  # in a map's nested body: the program's scalar argument at each connector
         self.state, self.uses, self.is_body, self.outer = state, uses, is_body, self
         self.declared, self._children = ChainMap(declared_types(state)), state.scope_children()
         self.children: dict[nodes.Node, None] = dict.fromkeys(self._children[None])
@@ -104,6 +108,12 @@ class Scope:
             self.declared[name] = types[name]
         self.entries.append(entry)
         self.exits.append(self.exit_of(entry))
+
+    def argument_for(self, name: str) -> str | None:
+        """The program's scalar argument that this container is, if a factor may name that as it would a symbol."""
+        if self.uses.is_written(name):
+            return None
+        return name if may_be_factor(self.state.sdfg, name) else self._arguments.get(name)
 
     def _argument(self, edge: Any) -> dace.symbol:
         """A range may name a scalar argument, as it would a symbol."""

@@ -10,6 +10,7 @@ from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.errors import UnsupportedInKernel
 from sdfg_mma.product.extents import upper_bound
 from sdfg_mma.product.scopes import enclosing_map, root_container, root_of_access
+from sdfg_mma.product.uses import Uses
 
 Storage = dace.StorageType
 Accesses = Iterable[tuple[dace.SDFGState, nodes.AccessNode]]
@@ -41,7 +42,18 @@ def share_containers(state: dace.SDFGState, kernel: nodes.MapEntry, accesses: Ac
             if None not in bounds and desc.is_packed_c_strides() and not _is_described_twice(sdfg, name):
                 desc.set_shape(bounds)
             desc.total_size = size
+        elif name in Uses(sdfg).in_control_flow:
+            _make_array_of_one(sdfg, name)
     _inherit_storage(state, kernel)
+
+
+def _make_array_of_one(sdfg: dace.SDFG, name: str) -> None:
+    """DaCe declares a shared scalar as an array, and still names it as a scalar in conditions and assignments."""
+    sdfg.arrays[name] = data.Array(sdfg.arrays[name].dtype, (1,), transient=True, storage=Storage.GPU_Shared)
+    for edge in sdfg.all_interstate_edges():
+        edge.data.replace(name, f"{name}[0]", replace_keys=False)
+    for region in sdfg.all_control_flow_regions():
+        region.replace_meta_accesses({name: f"{name}[0]"})
 
 
 def _private_containers(accesses: Accesses) -> dict[tuple[dace.SDFG, str], data.Data]:

@@ -15,7 +15,7 @@ from sdfg_mma.cache import cache_dir, private_copy
 from sdfg_mma.codegen.kernel_code import KernelCode
 from sdfg_mma.emulator import Counters, Emulator
 from sdfg_mma.errors import MmaError
-from sdfg_mma.passes.solvers import CUSOLVER, solver_nodes
+from sdfg_mma.passes.solvers import solver_nodes
 from sdfg_mma.runtime.arrays import ArrayRef
 from sdfg_mma.runtime.library import Library
 from sdfg_mma.runtime.signature import Arguments
@@ -40,7 +40,7 @@ class EmulatedDevice:
         return arch.shared_bytes
 
     def check_libraries(self, sdfg: dace.SDFG) -> None:
-        for node in (node for node in solver_nodes(sdfg) if node.implementation in (None, CUSOLVER)):
+        for node, _ in solver_nodes(sdfg):
             raise MmaError(
                 f"{node.label} needs cuSOLVER, which the emulator lacks: run {sdfg.name} on a GPU, with a CUDA toolkit "
                 "that holds cuSOLVER and cuBLAS, or compute it with NumPy outside the program and pass the result."

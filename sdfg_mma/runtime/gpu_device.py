@@ -18,7 +18,7 @@ from sdfg_mma.building.build import Build
 from sdfg_mma.cache import private_copy
 from sdfg_mma.codegen.kernel_code import KernelCode
 from sdfg_mma.errors import MissingTool, MmaError
-from sdfg_mma.passes.solvers import CUSOLVER, solver_nodes
+from sdfg_mma.passes.solvers import solver_nodes
 from sdfg_mma.runtime import pools
 from sdfg_mma.runtime.arrays import ArrayRef
 from sdfg_mma.runtime.library import Library
@@ -73,7 +73,7 @@ class Gpu:
         return int(self._cuda.runtime.deviceGetAttribute(_SHARED_BYTES_PER_BLOCK, self.number))
 
     def check_libraries(self, sdfg: dace.SDFG) -> None:
-        for node in (node for node in solver_nodes(sdfg) if node.implementation in (None, CUSOLVER)):
+        for node, _ in solver_nodes(sdfg):
             if not any(any(folder.glob("libcusolver.so*")) for folder in toolchain.library_folders()):
                 raise MissingTool(
                     f'{node.label} needs cuSOLVER: run `pip install "cuda-toolkit[cublas,cusolver]==13.0.*"`, '

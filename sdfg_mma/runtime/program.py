@@ -22,7 +22,7 @@ from sdfg_mma.passes.offload import move_arguments_to_gpu, needs_offload, offloa
 from sdfg_mma.passes.optimize import expand_products, fuse_products
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.report import Report
-from sdfg_mma.passes.solvers import choose_cusolver
+from sdfg_mma.passes.solvers import choose_cusolver, lower_solvers
 from sdfg_mma.runtime.devices import Device, choose_device
 from sdfg_mma.runtime.kernels import Kernel, kernels_of
 from sdfg_mma.runtime.library import Library
@@ -152,6 +152,7 @@ def expand_for_call(sdfg: dace.SDFG, options: Options) -> Report:
         offload(sdfg, options)
     report = expand_products(sdfg, options, notes)
     check_leftovers(sdfg, report)
+    lower_solvers(sdfg)
     make_library_labels_identifiers(sdfg)
     return report
 

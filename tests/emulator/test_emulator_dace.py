@@ -135,7 +135,8 @@ def test_copies_and_fills(arrays):
 
 
 def mirror(to: np.ndarray):
-    run = sdfg_mma.compile(scheduled, arch="sm_80", device="emulator")
+    """From DaCe's own graph, which checks no index."""
+    run = sdfg_mma.compile(scheduled.to_sdfg(), arch="sm_80", device="emulator")
     x, mirrored = np.arange(ROWS * COLUMNS, dtype="f").reshape(ROWS, COLUMNS), np.zeros((ROWS, COLUMNS), "f")
     run(x, mirrored, to.astype(np.int32))
     np.testing.assert_array_equal(mirrored[to], x[:, ::-1])
