@@ -242,6 +242,8 @@ class KernelBuilder(GraphBuilder):
         for name, memlet in reads.items():
             source = dace.nodes.AccessNode(name, self.debuginfo)
             state.add_memlet_path(source, *entries, node, dst_conn=name, memlet=memlet, propagate=False)
+        if not reads:
+            state.add_memlet_path(*entries, node, memlet=dace.Memlet())
         for name, memlet in writes.items():
             memlet.dynamic = True  # each thread writes a part
             target = dace.nodes.AccessNode(name, self.debuginfo)

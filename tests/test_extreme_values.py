@@ -133,3 +133,16 @@ def test_tf32_rounds_to_nearest_and_keeps_a_nan(arch, loop):
     assert our_kernels(run) == [loop]
     a.view(np.uint32)[0, 0] = 0x7F800001
     assert np.isnan(run(a, np.ones((64, 64), np.float32))[0]).all()
+
+
+def test_alpha_and_beta_zero_read_nothing():
+    def given(A, C, alpha):
+        sdfg_mma.symm(A, A, C, lower=True, alpha=alpha)
+
+    def fixed(A, C):
+        sdfg_mma.symm(A, A, C, lower=True, alpha=0)
+
+    for program, more in ((given, [0.0]), (fixed, [])):
+        a, c = np.full((2, 16, 16), np.nan)
+        (run := compiled(program, "sm_80", a, c, *more))(a, c, *more)
+        assert not c.any() and run.counters.global_bytes_read == 0 and run.counters.launches == 1

@@ -90,8 +90,9 @@ def test_fast_precision_means_tf32():
     run, rng = compiled(F32, arch="sm_90", precision="fast"), np.random.default_rng(0)
     for side, loop in ((128, "warp_specialized"), (19, "direct")):
         a, b = rng.standard_normal((2, side, side), np.float32)
-        truncated = [(one.view("u4") & 0xFFFFE000).view("f4").astype(float) for one in (a, b)]
-        np.testing.assert_allclose(product(run, a, b), truncated[0] @ truncated[1], rtol=0, atol=1e-4)
+        a, b = ((one.view("u4") | 1).view("f4") for one in (a, b))  # no ties
+        rounded = [((one.view("u4") + 0x1000) & 0xFFFFE000).view("f4").astype(float) for one in (a, b)]
+        np.testing.assert_allclose(product(run, a, b), rounded[0] @ rounded[1], rtol=0, atol=1e-4)
         assert loop_that_ran(run) == loop and executed(run, r".*mma.*\.tf32") == executed(run, "mma.sync|wgmma.mma")
     assert "TF32" in run.report[0].reason
 

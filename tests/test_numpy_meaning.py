@@ -375,7 +375,7 @@ def test_the_emulator_says_what_a_solver_needs():
 def test_many_independent_statements_stay_on_the_callers_stream():
     def program(A, B, C, x):
         x = x @ C + 1
-        C[-2:2:-1] += A[6::-2][:3] + x[::-1]
+        C[-2:2:-1] += A[6::-2][:4] + x[::-1]
         x = x * 2 + 1
         return x, C[5:6, 5:6] + B[7:8, 0:1]
 

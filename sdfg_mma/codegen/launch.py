@@ -17,7 +17,6 @@ from dace.codegen.prettycode import CodeIOStream
 from dace.codegen.target import TargetCodeGenerator
 from dace.sdfg import utils
 from dace.sdfg.scope import is_devicelevel_gpu, is_in_scope
-from dace.transformation.passes.gpu_shared_memory import is_shared_container
 
 from sdfg_mma import toolchain
 from sdfg_mma.arch.swizzle import TILE_ALIGNMENT
@@ -276,6 +275,8 @@ def _check_thread_blocks(sdfg: dace.SDFG) -> None:
 
 def _put_tiles_first(root: dace.SDFG) -> None:
     """DaCe packs a graph's shared containers in the order of their names, and ignores their alignment."""
+    from dace.transformation.passes.gpu_shared_memory import is_shared_container  # slow to import
+
     for sdfg in root.all_sdfgs_recursive():
         shared = {name: desc for name, desc in sdfg.arrays.items() if is_shared_container(desc)}
         tiles = {name for name, desc in shared.items() if desc.alignment == TILE_ALIGNMENT}

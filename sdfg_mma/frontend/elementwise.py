@@ -12,11 +12,11 @@ import sympy
 from dace import data, subsets
 from dace.frontend.common import op_repository
 
+from sdfg_mma.codegen.guards import guard_code
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.indexing import Index, Indexing
 from sdfg_mma.product.extents import exact, provably_equal, range_length
 from sdfg_mma.product.graph_edits import point
-from sdfg_mma.product.guards import guard_code
 
 
 class Elementwise(Indexing):

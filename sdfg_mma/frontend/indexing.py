@@ -12,11 +12,11 @@ import sympy
 from dace import data, subsets
 from dace.frontend.python.memlet_parser import MemletExpr
 
+from sdfg_mma.codegen.guards import wrapped
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.assumptions import NEGATIVE
 from sdfg_mma.frontend.control import Control
 from sdfg_mma.product.extents import exact
-from sdfg_mma.product.guards import wrapped
 
 ZERO = dace.symbol("mma_zero")  # which every call passes
 Item: TypeAlias = tuple[Any, Any, Any] | sympy.Expr | None  # start, stop and step; an index; or a new axis

@@ -14,6 +14,7 @@ from dace.sdfg.state import ControlFlowRegion, LoopRegion
 from dace.symbolic import pystr_to_symbolic
 
 from sdfg_mma.arch.types import is_integer
+from sdfg_mma.codegen.guards import is_guard, wrapped
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.neighbours import fuse_neighbours
 from sdfg_mma.fusion.scope import Axis, Scope, Unfusable, over_iterations
@@ -22,7 +23,6 @@ from sdfg_mma.fusion.states import straightened
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.elementwise import position
 from sdfg_mma.product.extents import canonical, exact, forwards, provably_equal, substitute, symbols_of
-from sdfg_mma.product.guards import is_guard, wrapped
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.reading import tensor_at
 from sdfg_mma.product.scopes import is_view

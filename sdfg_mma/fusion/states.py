@@ -11,7 +11,7 @@ import dace
 import networkx as nx
 from dace import data, nodes
 
-from sdfg_mma.product.guards import is_guard
+from sdfg_mma.codegen.guards import is_guard
 from sdfg_mma.product.reading import is_product
 from sdfg_mma.product.scopes import past_views, root_of_access
 from sdfg_mma.product.uses import Uses

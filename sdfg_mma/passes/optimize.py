@@ -8,6 +8,7 @@ from dace import nodes, properties
 from dace.transformation import pass_pipeline, transformation
 
 from sdfg_mma.arch.gpus import ArchLike, GpuArch
+from sdfg_mma.codegen.guards import place_guards
 from sdfg_mma.codegen.labels import make_labels_identifiers, make_library_labels_identifiers
 from sdfg_mma.errors import MmaError, UnsupportedProduct
 from sdfg_mma.fusion.batches import Batching
@@ -27,7 +28,6 @@ from sdfg_mma.passes.replacing import Campaign
 from sdfg_mma.passes.report import Report, ReportEntry
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.fused import IMPLEMENTATION
-from sdfg_mma.product.guards import place_guards
 from sdfg_mma.product.reading import is_ours, is_product
 from sdfg_mma.product.scopes import in_program_order
 

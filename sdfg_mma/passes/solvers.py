@@ -7,9 +7,9 @@ from dace import nodes, subsets
 from dace.libraries.lapack import Getrf, Potrf
 from dace.libraries.linalg import Cholesky, Inv, Solve
 
+from sdfg_mma.codegen.guards import guard_code, place_guards
 from sdfg_mma.errors import MmaError
 from sdfg_mma.product.graph_edits import CopyEnd, add_copy_map, point
-from sdfg_mma.product.guards import guard_code, place_guards
 from sdfg_mma.product.tensor import Tensor
 
 CUSOLVER = "cuSolverDn"
