@@ -23,7 +23,7 @@ from sdfg_mma.nodes import Evaluate, ProductCheck, VariantChoice
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.planning.ranking import direct_tiling
 from sdfg_mma.planning.variants import Variants
-from sdfg_mma.product.extents import Extent
+from sdfg_mma.product.extents import Extent, is_zero
 from sdfg_mma.product.product import open_requirements
 
 _NOT_PACKED = "packing its operands for a tuned loop would not pay"
@@ -44,7 +44,7 @@ def host_graph(plan: Plan, variants: Variants | None = None, remark: str = "") -
     if alpha.is_number and alpha != 0:
         _launch_product(host, plan, variants, check)
         return host.finish()
-    with host.branch("no_alpha", sympy.Eq(alpha, 0)):
+    with host.branch("no_alpha", is_zero(alpha)):
         launch_without_product(host, as_bytes(plan.with_tiling(_stand_in(plan))))
     if alpha != 0:
         with host.otherwise("alpha"):

@@ -25,7 +25,7 @@ from sdfg_mma.nodes import (
 )
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.planning.alignment import TMA_BATCH_AXES, Aligned, alignment
-from sdfg_mma.product.extents import Extent
+from sdfg_mma.product.extents import Extent, is_zero
 from sdfg_mma.product.matrix import Matrix, Pair
 
 
@@ -129,12 +129,12 @@ def _apply_alpha_and_beta(g: KernelBuilder, sums: Fragments, corner: Pair, shape
     if product.alpha != 1:
         g.add(FragmentScale, "scale_by_alpha", operand="Y", factor=product.alpha, _fragments=sums, _result=sums)
     if product.alpha == 0 or not product.alpha.is_number:  # a kernel that could not help reading A and B forgets them
-        with g.branch("no_alpha", sympy.Eq(product.alpha, 0)):
+        with g.branch("no_alpha", is_zero(product.alpha)):
             g.zero(sums)
     if product.addend is None:
         return
     # With beta = 0 the addend is not read, even if that only shows at run time.
-    with g.branch("beta", sympy.Ne(product.beta, 0)):
+    with g.branch("beta", ~is_zero(product.beta)):
         addend = Fragments.whole(*g.fragments("addend", "Y", grid=sums.grid))
         g.load("Y", addend, g.plan.like_y(product.addend, corner, shape), wide=True)
         if product.beta != 1:

@@ -4,12 +4,12 @@ import dace
 import numpy as np
 import pytest
 from counting import our_kernels
-from like_numpy import agrees, values
+from like_numpy import agrees, agrees_at, values
 
 import sdfg_mma
 from cases.oracle import check_like_numpy
 
-f32, f64 = dace.float32, dace.float64
+N, f32, f64 = dace.symbol("N"), dace.float32, dace.float64
 
 
 def converting(A: f64[6, 6], F: f32[6, 6], G: f32[6, 6], n: dace.int32[6]):
@@ -102,3 +102,13 @@ def test_an_example_may_be_empty():
         return A @ B, A.T @ A + 1, A.sum(axis=0)
 
     agrees(program, *values((0, 6), (6, 6)))
+
+
+def test_a_ragged_tile_is_copied_beside_a_product_in_a_users_kernel():
+    def program(A: f64[N, 8], B: f64[8, N], C: f64[N, N], D: f64[N, N]):
+        for i, j in dace.map[0:N:8, 0:N:8]:
+            C[i : min(i + 8, N), j : min(j + 8, N)] = A[i : min(i + 8, N)] @ B[:, j : min(j + 8, N)]
+            D[i : min(i + 8, N), j : min(j + 8, N)] = C[i : min(i + 8, N), j : min(j + 8, N)]
+
+    run = agrees_at(program, (values((11, 8), (8, 11), (11, 11), (11, 11)), {"N": 11}))
+    assert "inside a GPU map" in run.report[0].reason and run.counters.launches == 1

@@ -157,6 +157,7 @@ assert (c == 16).all() and run._build.recipe.host.needs_cmake
 
 def test_an_nvcc_on_the_path_is_preferred(tmp_path, monkeypatch):
     (tmp_path / "nvcc").touch(0o755)
+    (tmp_path / "nvcc").write_text("#!/bin/sh\necho release 12.8")
     monkeypatch.setenv("PATH", str(tmp_path))
     assert toolchain.find_tool("nvcc") == tmp_path / "nvcc"
 

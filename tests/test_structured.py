@@ -256,6 +256,12 @@ def test_a_symbolic_factor_is_not_divided_as_an_integer():
         assert (c == 3.5).all()
 
 
+def test_a_fraction_of_a_symbol_is_not_taken_for_zero():
+    sdfg = graph_for([TRMMS[0].with_flags(alpha=N / 2, beta=N / 4)], "float64", N, 2, storage=dace.StorageType.Default)
+    sdfg_mma.compile(sdfg, "sm_80", "emulator")(A0=np.eye(1), B0=np.ones((1, 2)), C0=(c := np.full((1, 2), 8.0)), N=1)
+    assert (c == 2.5).all()
+
+
 def test_a_result_that_dace_would_copy_is_refused():
     @dace.program
     def transposed(A: dace.float64[6, 6], C: dace.float64[6, 6]):

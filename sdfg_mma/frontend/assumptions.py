@@ -109,6 +109,7 @@ class Parsing:
     assumptions: list[Assumption] = field(default_factory=list)
     frames: list[Frame] = field(default_factory=list)
     definitions: dict[str, sympy.Expr] = field(default_factory=dict)  # of scalars, in symbols
+    arguments: set[str] = field(default_factory=set)  # the containers that a call gives; none in a helper
     fixed: set[str] = field(default_factory=set)  # the symbols and scalars that a call gives
 
     @contextlib.contextmanager

@@ -29,6 +29,8 @@ class Variables(Arithmetic):
         self._regions = dict.fromkeys(self.scope_vars, self.sdfg)  # where each name was last bound
         self._stand_ins: dict[str, str] = {}  # copies where NumPy has a view, each with the array that it mirrors
         self._stale: set[str] = set()
+        if self.parsing.depth == 1 and not self.map_symbols:
+            self.parsing.arguments |= self.scope_arrays.keys()
         bound = [name for statement in ast.walk(program) for name in _bound_by(statement)]
         inside = {name for node in program.body if isinstance(node, _COMPOUND) for name in _bound_within(node)}
         # These keep one array, which each assignment overwrites.
@@ -165,7 +167,7 @@ class Variables(Arithmetic):
         held, given = (self.numpy_type(one) for one in (own, value))
         if held is None or given is None or held == given:
             return False
-        if self.map_symbols or self.parsing.depth > 1 or self.sdfg.arrays[self.root_of(own)].transient:
+        if (root := self.root_of(own)) not in self.parsing.arguments or self.sdfg.arrays[root].transient:
             return True
         return not np.can_cast(given, held, "safe" if held.kind in "biu" else "same_kind")
 

@@ -18,10 +18,12 @@ from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.errors import UnsupportedInKernel
 from sdfg_mma.nodes import Block, Synchronize
 from sdfg_mma.passes.block_memory import Accesses, check_shareable, share_containers
+from sdfg_mma.passes.copies import add_assignment, has_shape_of
 from sdfg_mma.product.extents import unravel
 from sdfg_mma.product.graph_edits import CopyEnd, add_copy_map, enclose, point
 from sdfg_mma.product.reading import is_product
 from sdfg_mma.product.scopes import enclosing_maps, enclosing_nodes
+from sdfg_mma.product.tensor import Tensor
 
 Schedule = dace.ScheduleType
 _ONCE, _THREADS = "mma_first_thread", "mma_threads"
@@ -197,6 +199,12 @@ def _copy_with_map(state: dace.SDFGState, edge: Any, source: nodes.AccessNode, t
         region or subsets.Range.from_array(end.desc(sdfg))
         for region, end in zip(regions, (source, target), strict=True)
     )
+    ends = [Tensor.of(end.data, end.desc(sdfg), (), part) for end, part in ((source, read), (target, written))]
+    if sum(length.is_Add for length in ends[0].lengths) > 1 and has_shape_of(*ends):
+        # DaCe's type inference fails on a bound that multiplies such lengths.
+        add_assignment(state, ends[0], ends[1], (edge.src, edge.src_conn), (edge.dst, edge.dst_conn), memlet.wcr)
+        state.remove_edge(edge)
+        return
     index = dace.symbol(sdfg.find_new_symbol("mma_element"))
     elements = {index.name: subsets.Range([(0, memlet.subset.num_elements_exact() - 1, 1)])}
     reads = [dace.Memlet(data=source.data, subset=part) for part in (copy.deepcopy(read), _nth(read, index))]

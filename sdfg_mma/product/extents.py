@@ -90,3 +90,15 @@ def unravel(number: Extent, extents: Sequence[Extent]) -> list[sympy.Expr]:
         indices.append(exact(0 if extent == 1 else CMod(number, extent) if place else number))
         number = int_floor(number, extent)
     return indices[::-1]
+
+
+def is_zero(factor: sympy.Expr) -> sympy.Basic:
+    """A condition on alpha or beta. DaCe would divide integers in it, and cannot write the imaginary unit."""
+    if factor.is_number:
+        return sympy.sympify(factor == 0)
+    numerator = sympy.together(factor).as_numer_denom()[0]
+    rest = numerator.as_independent(*numerator.free_symbols, as_Add=False)[1]
+    if not rest.has(sympy.I):
+        return sympy.Eq(rest, 0)
+    # Complex symbols may also cancel each other, and the operands are then read as for any other factor.
+    return sympy.And(*(sympy.Eq(part, 0) for part in (rest.subs(sympy.I, 0), rest.expand().coeff(sympy.I))))
