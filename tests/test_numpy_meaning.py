@@ -161,6 +161,7 @@ def test_names_are_swapped_and_numbers_have_no_aliases():
     agrees(program, *values(8, 8))
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_out_and_matmul_in_place():
     def program(A, B, C, D, x):
         np.dot(A, B, C)

@@ -97,6 +97,12 @@ class Functions(Products):
         self.store(target := self._value_of(out), result[0], node)
         return [target]
 
+    def get_target_name(self, output_index: int | None = None, default: str | None = None) -> Any:
+        """DaCe would warn in a call that is a statement of its own, as one with `out=` is."""
+        if self.current_ast_stack:
+            return super().get_target_name(output_index, default)
+        return default or self.sdfg.temp_data_name()
+
     def _own_functions(self) -> dict[Any, Callable[..., Any]]:
         own: dict[str, Any] = {name: functools.partial(self.reduce, kind) for name, kind in _REDUCTIONS.items()}
         own |= {name: getattr(self, name) for name in _COMPOSED} | {name: getattr(self, f"_{name}") for name in _OTHERS}
