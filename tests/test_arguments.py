@@ -141,6 +141,16 @@ def test_daces_kernels_index_past_two_to_the_31(pitch):
     assert (a == dense).all() and (y == expected).all()
 
 
+def test_more_tiles_than_a_grid_holds_are_refused():
+    @dace.program
+    def program(A: dace.int8[N, LD, LD], C: dace.int8[N, LD, LD]):
+        C[:] = A @ A
+
+    a, c = (np.ndarray((2**31 + 5, 1, 1), np.int8, far_apart(1, 2**29 + 2).base) for _ in range(2))
+    with pytest.raises(MmaError, match=r"2\^31 tiles"):
+        sdfg_mma.compile(program, "sm_80", sdfg_mma.Emulator(max_work=2**40))(a, c)
+
+
 def test_a_large_temporary_gets_wide_indices():
     @dace.program
     def program(x: dace.float32[N]):

@@ -15,6 +15,7 @@ N, f32, f64 = dace.symbol("N"), dace.float32, dace.float64
 def converting(A: f64[6, 6], F: f32[6, 6], G: f32[6, 6], n: dace.int32[6]):
     F[:] = A
     G[:, 1:5] = A[:, 2:]
+    F[0] = A[:, 3]
     A[:, 2] = n
 
 

@@ -5,6 +5,7 @@ from dace import properties
 from sdfg_mma.arch.fragment_layout import COLUMNS
 from sdfg_mma.arch.instructions import ROLES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
+from sdfg_mma.codegen.guards import guard_code
 from sdfg_mma.codegen.printing import wide
 from sdfg_mma.nodes.addressing import MatrixBlock
 from sdfg_mma.nodes.block import Block, Site, Storage
@@ -119,7 +120,11 @@ class Evaluate(HostBlock):
             site.block_threads(multiple_of=1)
 
     def lower(self, site: Site) -> str:
-        return f"_result = {wide(self.value)}" + ("" if self.runs_on_host(site) else ";")
+        value = wide(self.value)
+        if not self.runs_on_host(site):
+            return f"_result = {value};"
+        fits = guard_code(f"{value} <= {2**31 - 1}", "a product has 2^31 tiles or more; split its batch")
+        return f"{fits}\n_result = {value}" if site.desc("_result").dtype.bytes == 4 else f"_result = {value}"
 
 
 @properties.make_properties

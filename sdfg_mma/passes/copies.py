@@ -36,6 +36,9 @@ def has_shape_of(one: Tensor, other: Tensor) -> bool:
 
 def lined_up(source: Tensor, target: Tensor) -> list[int | None] | None:
     """The target's dimension for each of the source's, from the right; None unless one broadcasts to the other."""
+    if has_shape_of(source, target):
+        axes = (axis for axis, length in enumerate(target.lengths) if length != 1)
+        return [None if length == 1 else next(axes) for length in source.lengths]
     left, places = list(range(len(target.ranges))), list[int | None]()
     for length in reversed(source.lengths):
         while length != 1 and left and target.lengths[left[-1]] == 1:
