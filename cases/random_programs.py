@@ -97,6 +97,11 @@ def vector_values(draw, length, product):
     return draw(st.sampled_from([f"np.sum({wide}, axis=1)", f"{tall}.sum(axis=0)", draw(vectors(length)), *extremes]))
 
 
+def vector_store(target, sign, value):
+    """Between overlapping vectors of different steps, NumPy itself reads what it has overwritten."""
+    return f"{target} {sign} {value}" + (".copy()" if value[0] == target[0] and "@" not in value else "")
+
+
 @st.composite
 def temporaries(draw, rows, columns, product):
     """One of another type, filled and then read."""
@@ -123,8 +128,8 @@ def statements(draw, product):
             [
                 [store],
                 [store],
-                [f"{draw(vectors(rows))} {sign} {draw(vector_values(rows, product))}"],
-                [f"{draw(vectors(columns))} = {draw(vector_values(columns, product))}"],
+                [vector_store(draw(vectors(rows)), sign, draw(vector_values(rows, product)))],
+                [vector_store(draw(vectors(columns)), "=", draw(vector_values(columns, product)))],
                 draw(temporaries(rows, columns, product)),
                 [f"if x[{draw(st.integers(-8, 7))}] > 0:", f"    {store}", "else:", "    x += 1"],
                 ["for i in range(2):", f"    {store}"],

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import re
 import threading
+import warnings
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -152,7 +153,8 @@ def _generating(program: str) -> Iterator[None]:
         "store_history": False,
     }
     try:
-        with configured(settings):
+        with configured(settings), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", 'No `gpu_block_size` property specified on map "copy_')  # DaCe's own
             yield
     except (InvalidSDFGError, CodegenError, TypeError) as error:
         raise MmaError(f"DaCe could not build {program}:\n{error}") from error

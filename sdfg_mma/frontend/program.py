@@ -47,9 +47,7 @@ class Visitor(Functions):
         return result
 
     def create_callback(self, node: ast.Call, create_graph: bool = True) -> Any:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Using sets for connectors")
-            results = super().create_callback(node, create_graph)
+        results = super().create_callback(node, create_graph)
         library, _, name = astutils.rname(node).partition("_")
         if library == "numpy" and any(map(self._is_object, results)):
             remedy = "write it with other functions, or compute it outside the program"
@@ -130,7 +128,7 @@ def _parsing(parsing: Parsing) -> Iterator[None]:
 def _explained(program: DaceProgram) -> Iterator[None]:
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", 'Performance warning: .* from method "print"')
+            warnings.filterwarnings("ignore", 'Performance warning: .* from method "print"|Using sets for connectors')
             yield
     except (MmaError, Retyped):
         raise
