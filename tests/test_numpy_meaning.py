@@ -200,7 +200,7 @@ def reshapes_wrongly(A):
 
 
 def calls_the_unknown(A):
-    return A.trace()
+    return A.choose()
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def calls_the_unknown(A):
         (reads_it_in_the_next_round, "after that has changed"),
         (indexes_past_the_end, "outside axis 0"),
         (reshapes_wrongly, "cannot take the shape"),
-        (calls_the_unknown, 'Method "trace" is not registered'),
+        (calls_the_unknown, 'Method "choose" is not registered'),
     ],
 )
 def test_a_refusal_names_the_line_and_the_cause(program, complaint):
