@@ -1,6 +1,7 @@
 """Indices that depend on data: how one wraps, and the tasklets that stop a call in which it lies outside its array."""
 
 import ast
+from collections.abc import Collection
 from typing import Any
 
 import dace
@@ -27,6 +28,10 @@ def guard_code(holds: str, complaint: str) -> str:
 
 def is_guard(node: Any) -> bool:
     return isinstance(node, nodes.Tasklet) and node.code.as_string.startswith(_REQUIRE)
+
+
+def is_guard_of(node: Any, symbols: Collection[str]) -> bool:
+    return is_guard(node) and not node.free_symbols.isdisjoint(symbols)
 
 
 def place_guards(sdfg: dace.SDFG) -> None:

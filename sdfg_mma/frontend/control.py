@@ -72,6 +72,10 @@ class Control(ProgramVisitor):
         ):
             raise MmaError(f"{refusal}: correct the program or its sizes.")
 
+    def requires_equal(self, one: Any, other: Any, node: ast.AST, complaint: str) -> None:
+        self.requires(one - other, node, complaint)
+        self.requires(other - one, node, complaint)
+
     def guard(self, margins: list[Any], node: ast.AST, complaint: str) -> None:
         """Stops a call that gets here with one of these negative."""
         if margins:

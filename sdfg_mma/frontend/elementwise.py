@@ -44,13 +44,12 @@ class Elementwise(Indexing):
         shapes = list(map(self.shape_of, operands))
         shape = [sympy.S.One] * max(map(len, shapes))
         indices, inputs = _indices(len(shape)), {}
+        complaint = f"the shapes {', '.join(str(tuple(one)) for one in shapes)} do not broadcast"
         for place, (operand, own) in enumerate(zip(operands, shapes, strict=True)):
             for axis, length in enumerate(own, -len(own)):
                 shape[axis] = length if shape[axis] == 1 else shape[axis]
-                for gap in (length - shape[axis], shape[axis] - length) if length != 1 else ():
-                    self.requires(
-                        gap, node, f"the shapes {', '.join(str(tuple(one)) for one in shapes)} do not broadcast"
-                    )
+                if length != 1:
+                    self.requires_equal(length, shape[axis], node, complaint)
             if isinstance(operand, str):
                 read = [0 if length == 1 else indices[axis] for axis, length in enumerate(own, -len(own))]
                 inputs[self.operand_code(place, operand)] = dace.Memlet(data=operand, subset=point(read or [0]))
@@ -85,7 +84,7 @@ class Elementwise(Indexing):
     def index_array(self, node: ast.AST, given: Any, extent: sympy.Expr) -> Any:
         if isinstance(given, list) and all(type(one) is int for one in given):
             given = self.constant_array(np.array(given))
-        if not self.is_array(given) or self.sdfg.arrays[given].dtype == dace.bool_:
+        if not self.is_array(given) or self._is_mask(given):
             return given
         index, length = "dace.int64(__in1)", self.operand_code(1, extent)
         guard = guard_code(f"{index} >= -{length} and {index} < {length}", "an index lies outside its axis")
@@ -156,8 +155,10 @@ class Elementwise(Indexing):
         shape = [sympy.S.One if axis is None else part.size()[axis] for axis in axes]
         pairs = list(zip([1] * (len(shape) - len(own)) + own, [1] * (len(own) - len(shape)) + shape, strict=True))
         for length, wanted in pairs:
-            for gap in (length - wanted, wanted - length) if length != 1 else ():
-                self.requires(gap, node, f"a value of shape {tuple(own)} does not fit one of {tuple(shape)}")
+            if length != 1:
+                self.requires_equal(
+                    length, wanted, node, f"a value of shape {tuple(own)} does not fit one of {tuple(shape)}"
+                )
         is_dense = all(step == 1 for _, _, step in part.ndrange())
         if all(provably_equal(*pair) for pair in pairs) and (op is None or is_dense):
             return False

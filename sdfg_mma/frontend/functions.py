@@ -11,7 +11,7 @@ import numpy as np
 from dace.frontend.python import astutils
 from dace.frontend.python.replacements.ufunc import ufuncs
 
-from sdfg_mma.arch.types import is_complex
+from sdfg_mma.arch.types import component_type, is_complex
 from sdfg_mma.frontend.products import Products
 
 _PLACE_OF_OUT = {np.dot: 2, np.clip: 3}
@@ -193,8 +193,7 @@ class Functions(Products):
     def _real(self, node: ast.AST, a: str, part: str = "real") -> str:
         dtype = self.sdfg.arrays[a].dtype
         if is_complex(dtype):
-            parts = dace.float32 if dtype == dace.complex64 else dace.float64
-            return self.stand_in(self.elementwise(node, part, f"__in1.{part}()", [a], parts), a)
+            return self.stand_in(self.elementwise(node, part, f"__in1.{part}()", [a], component_type(dtype)), a)
         return a if part == "real" else self.elementwise(node, part, "0", [a], dtype)
 
     def _imag(self, node: ast.AST, a: str) -> str:

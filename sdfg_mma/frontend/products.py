@@ -103,8 +103,7 @@ class Products(Shapes):
     def _rearranged(self, node: ast.AST, name: str, word: str, output: str, extents: dict[str, sympy.Expr]) -> str:
         """An einsum of one operand: diagonals, then a sum."""
         for index, length in zip(word, self.shape_of(name), strict=True):
-            for gap in (length - extents[index], extents[index] - length):
-                self.requires(gap, node, f"the extents of the index {index} differ")
+            self.requires_equal(length, extents[index], node, f"the extents of the index {index} differ")
         order = output + "".join(index for index in dict.fromkeys(word) if index not in output)
         if order != word or order == output:
             source = name

@@ -26,8 +26,8 @@ class Shapes(Reductions):
             rest = -sympy.Mul(*sides)
             whole = sympy.cancel(size / rest)
             sides[sides.index(-1)] = whole if sympy.denom(whole) == 1 else int_floor(size, rest)
-        for gap in (size - sympy.Mul(*sides), sympy.Mul(*sides) - size):
-            self.requires(gap, node, f"an array of shape {tuple(old)} cannot take the shape {tuple(sides)}")
+        complaint = f"an array of shape {tuple(old)} cannot take the shape {tuple(sides)}"
+        self.requires_equal(size, sympy.Mul(*sides), node, complaint)
         if str(order) not in ("C", "F"):
             raise MmaError(f"{self.place(node)}: order={str(order)!r} depends on the layout: pass 'C' or 'F'.")
         way = 1 if str(order) == "C" else -1

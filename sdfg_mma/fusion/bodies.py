@@ -14,7 +14,7 @@ from dace.sdfg.state import ControlFlowRegion, LoopRegion
 from dace.symbolic import pystr_to_symbolic
 
 from sdfg_mma.arch.types import is_integer
-from sdfg_mma.codegen.guards import is_guard, wrapped
+from sdfg_mma.codegen.guards import is_guard_of, wrapped
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.neighbours import fuse_neighbours
 from sdfg_mma.fusion.scope import Axis, Scope, Unfusable, over_iterations
@@ -88,7 +88,7 @@ def _links(scope: Scope, varying: set[str], picks: Collection[str] = ()) -> list
     fuse_neighbours(flow)
     refusals = [refusal for product in flow.products for refusal in product.refusals.values()]
     for node in flow.graph if flow.products else scope.children:
-        if is_guard(node) and not node.free_symbols.isdisjoint(picks):  # a chain checks what it picks
+        if is_guard_of(node, picks):  # a chain checks what it picks
             continue
         if not isinstance(node, ProductStatement | nodes.AccessNode) or not flow.products:
             raise Unfusable(f"its body holds more than products ({(refusals or [node.label])[0]})")

@@ -11,7 +11,7 @@ import dace
 import networkx as nx
 from dace import data, nodes
 
-from sdfg_mma.codegen.guards import is_guard
+from sdfg_mma.codegen.guards import is_guard_of
 from sdfg_mma.product.reading import is_product
 from sdfg_mma.product.scopes import past_views, root_of_access
 from sdfg_mma.product.uses import Uses
@@ -42,7 +42,7 @@ def straightened(node: nodes.NestedSDFG) -> dace.SDFG:
             edge.data.assignments = {}
     picks = {name for own in assignments for name, text in own.items() if "[" in text}
     for state in states:  # a chain checks what it picks
-        state.remove_nodes_from([one for one in state.nodes() if is_guard(one) and one.free_symbols & picks])
+        state.remove_nodes_from([one for one in state.nodes() if is_guard_of(one, picks)])
     for own in filter(None, reversed(assignments)):
         sdfg.add_state_before(sdfg.start_block, "assign", is_start_block=True, assignments=own)
     if _is_plain(states[0]):

@@ -95,7 +95,7 @@ def unravel(number: Extent, extents: Sequence[Extent]) -> list[sympy.Expr]:
 def is_zero(factor: sympy.Expr) -> sympy.Basic:
     """A condition on alpha or beta. DaCe would divide integers in it, and cannot write the imaginary unit."""
     if factor.is_number:
-        return sympy.sympify(factor == 0)
+        return sympy.Eq(factor, 0)
     numerator = sympy.together(factor).as_numer_denom()[0]
     rest = numerator.as_independent(*numerator.free_symbols, as_Add=False)[1]
     if not rest.has(sympy.I):
