@@ -129,7 +129,7 @@ class MmaTiling:
         return cls(**fields | {"instruction": instruction_named(fields["instruction"])})
 
     @property
-    def is_tuned(self) -> bool:
+    def is_staged(self) -> bool:
         """Whether operands pass through shared memory, which they reach in aligned vectors."""
         return self.main_loop in (PIPELINED, WARP_SPECIALIZED)
 
@@ -199,7 +199,7 @@ class MmaTiling:
     @property
     def shared_bytes(self) -> int:
         """The least shared memory that a block needs."""
-        if not self.is_tuned:
+        if not self.is_staged:
             partial_sums = self.k_warps * math.prod(self.block_shape) * self.instruction.accumulator_type.bytes
             return partial_sums if self.k_warps > 1 else 0
         tile_bytes = self.stages * self.line_bytes
@@ -220,7 +220,7 @@ class MmaTiling:
             # Pipelined fragments are double-buffered, and direct loads fill a register per element.
             values = self._with_planes((down * instruction.a.values, across * instruction.b.values))
             held += 2 * values * instruction.input_type.bytes
-        gathers = self.is_tuned and not instruction.tensor_cores  # an address for each element
+        gathers = self.is_staged and not instruction.tensor_cores  # an address for each element
         return held // REGISTER_BYTES + _ADDRESSING_REGISTERS * (3 if gathers else 1)
 
     def _with_planes(self, sizes: tuple[int, int]) -> int:
@@ -261,13 +261,13 @@ class MmaTiling:
         if self.ping_pong and (loop != WARP_SPECIALIZED or self.warps != (1, 1)):
             return "ping_pong takes the warp_specialized loop and warps=(1, 1), since a warpgroup has a tile to itself"
         line_bytes = self.line_bytes
-        if self.is_tuned and line_bytes % VECTOR_BYTES:
+        if self.is_staged and line_bytes % VECTOR_BYTES:
             return f"k_depth {self.k_depth} is {line_bytes} bytes, no multiple of the {VECTOR_BYTES}-byte vector width"
         depth_unit = instruction.k * self.k_warps * (2 if loop == PIPELINED else 1)
         if self.k_depth % depth_unit:
             return f"k_depth {self.k_depth} is not divisible by {depth_unit}, the {loop} loop's step with this k"
-        if (self.stages > 1) != self.is_tuned:
-            return f"the {loop} loop takes {'2 or more stages' if self.is_tuned else '1 stage'}, not {self.stages}"
+        if (self.stages > 1) != self.is_staged:
+            return f"the {loop} loop takes {'2 or more stages' if self.is_staged else '1 stage'}, not {self.stages}"
         if self.cluster_size > (arch.max_cluster if loop == WARP_SPECIALIZED else 1):
             limit = arch.max_cluster if loop == WARP_SPECIALIZED else 1
             return f"its cluster has {self.cluster_size} blocks, and the {loop} loop allows {limit} here"

@@ -7,9 +7,9 @@ import sympy
 from dace import subsets
 
 from sdfg_mma.expansions.builder import GraphBuilder
-from sdfg_mma.product.extents import symbols_of, unravel
+from sdfg_mma.graph.edits import CopyEnd, add_copy_map
+from sdfg_mma.graph.extents import symbols_of, unravel
 from sdfg_mma.product.flattening import HOST_STORAGES, Flattened
-from sdfg_mma.product.graph_edits import CopyEnd, add_copy_map
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.tensor import Tensor
 

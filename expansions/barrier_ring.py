@@ -10,6 +10,8 @@ from sdfg_mma.expansions.epilogue import (
 )
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.ring import OUTER_AXES, Ring, share_shape, sharers
+from sdfg_mma.graph.edits import point
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes import (
     BarrierArrive,
     BarrierExpect,
@@ -18,8 +20,6 @@ from sdfg_mma.nodes import (
     Synchronize,
     TmaLoad,
 )
-from sdfg_mma.product.extents import Extent
-from sdfg_mma.product.graph_edits import point
 from sdfg_mma.product.matrix import Pair
 
 

@@ -14,9 +14,9 @@ from dace import nodes
 
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import MmaError
+from sdfg_mma.graph.extents import provably_equal
 from sdfg_mma.nodes import Block, FragmentAdd, FragmentFill, FragmentLoad, FragmentMma, FragmentStore
 from sdfg_mma.nodes.fragments import REGISTERS
-from sdfg_mma.product.extents import provably_equal
 from sdfg_mma.product.matrix import Matrix
 
 Operand: TypeAlias = dace.Memlet | str

@@ -14,10 +14,10 @@ from dace.sdfg.state import ConditionalBlock, ControlFlowRegion, LoopRegion
 from dace.symbolic import symstr
 
 from sdfg_mma.expansions.blocks import place
+from sdfg_mma.graph.extents import Extent, exact, symbols_of
 from sdfg_mma.nodes import AlignmentTest, Block, Evaluate
 from sdfg_mma.nodes.addressing import MatrixBlock
 from sdfg_mma.product.chain import Chain
-from sdfg_mma.product.extents import Extent, exact, symbols_of
 from sdfg_mma.product.forms import Formed, form_to_json
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import Product

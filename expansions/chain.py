@@ -16,12 +16,12 @@ from sdfg_mma.expansions.epilogue import store_directly
 from sdfg_mma.expansions.kernel import K_BLOCK, Container, KernelBuilder
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.expansions.sums import finish_sums, multiply
+from sdfg_mma.graph.extents import Extent, exact
 from sdfg_mma.nodes import AsyncCommit, AsyncWait, FragmentStore, IndexLoad, PatchCopy, ProductCheck, SmCount, WaveIndex
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.planning.chains import LONGEST_SIDE, ChainPlan, Link, Planes, Slot, moves_as_span
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.elementwise import position
-from sdfg_mma.product.extents import Extent, exact
 from sdfg_mma.product.matrix import Matrix, Pair
 from sdfg_mma.product.product import Product
 from sdfg_mma.product.tensor import Tensor

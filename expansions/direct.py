@@ -5,8 +5,8 @@ from sdfg_mma.expansions.epilogue import store_directly
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.expansions.sums import finish_sums, multiply
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes.fragments import Fragments
-from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.matrix import Matrix
 
 

@@ -19,11 +19,11 @@ from sdfg_mma.expansions.sources import Sources, packed_bytes
 from sdfg_mma.expansions.symmetric import launch_symmetric, symmetric_parts
 from sdfg_mma.expansions.vector import launch_vector
 from sdfg_mma.expansions.warp_specialized import launch_warp_specialized
+from sdfg_mma.graph.extents import Extent, is_zero
 from sdfg_mma.nodes import Evaluate, ProductCheck, VariantChoice
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.planning.ranking import direct_tiling
 from sdfg_mma.planning.variants import Variants
-from sdfg_mma.product.extents import Extent, is_zero
 from sdfg_mma.product.product import open_requirements
 
 _NOT_PACKED = "packing its operands for a tuned loop would not pay"
@@ -58,8 +58,8 @@ def _launch_product(host: GraphBuilder, plan: Plan, variants: Variants, check: P
     parts_to_add = host.assign(host.symbol("parts_to_add"), parts) if parts != 1 else parts
 
     numbered = dict(enumerate(variants.tilings))
-    tuned = {number: tiling for number, tiling in numbered.items() if tiling.is_tuned}
-    untuned = {number: tiling for number, tiling in numbered.items() if not tiling.is_tuned}
+    tuned = {number: tiling for number, tiling in numbered.items() if tiling.is_staged}
+    untuned = {number: tiling for number, tiling in numbered.items() if not tiling.is_staged}
     with _launch_one_of(host, plan, variant, untuned, exhaustive=not tuned):
         if tuned:
             # The parts that a user's own tiling asks for do not count against the allowance.

@@ -15,11 +15,11 @@ from sdfg_mma.arch.fragment_layout import REGISTER_BYTES
 from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.expansions.builder import GraphBuilder
 from sdfg_mma.expansions.kernel import KernelBuilder
+from sdfg_mma.graph.edits import point
+from sdfg_mma.graph.extents import Extent, substitute, symbols_of
 from sdfg_mma.nodes import FragmentConvert, FragmentLoad, FragmentStore
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Step, position
-from sdfg_mma.product.extents import Extent, substitute, symbols_of
-from sdfg_mma.product.graph_edits import point
 from sdfg_mma.product.matrix import Matrix, Pair
 
 _OTHER_REGISTERS = 56  # what a thread needs here beside its sums and operands

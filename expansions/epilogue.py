@@ -14,6 +14,7 @@ from sdfg_mma.arch.tiling import STAGING_BYTES_PER_THREAD
 from sdfg_mma.expansions.elementwise import run_epilogue
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.plan import Plan
+from sdfg_mma.graph.extents import Extent, is_zero
 from sdfg_mma.nodes import (
     AsyncCommit,
     AsyncFence,
@@ -25,7 +26,6 @@ from sdfg_mma.nodes import (
 )
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.planning.alignment import TMA_BATCH_AXES, Aligned, alignment
-from sdfg_mma.product.extents import Extent, is_zero
 from sdfg_mma.product.matrix import Matrix, Pair
 
 

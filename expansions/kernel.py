@@ -21,11 +21,11 @@ from sdfg_mma.codegen.launch import Launch
 from sdfg_mma.expansions.blocks import fragment_shape
 from sdfg_mma.expansions.builder import GraphBuilder
 from sdfg_mma.expansions.plan import Plan
+from sdfg_mma.graph.extents import Extent, unravel
 from sdfg_mma.nodes import Block, FragmentAdd, FragmentFill, FragmentLoad, FragmentMma, Synchronize
 from sdfg_mma.nodes.block import WaveBlock
 from sdfg_mma.nodes.fragments import REGISTERS, Fragments
 from sdfg_mma.product.chain import Chain
-from sdfg_mma.product.extents import Extent, unravel
 from sdfg_mma.product.matrix import ATOM_KEY, SWIZZLE_KEY, Batch, Matrix, Pair
 
 Container = tuple[str, data.Data]

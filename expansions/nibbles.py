@@ -10,7 +10,7 @@ from sdfg_mma.arch.instructions import K_AXES, on_bytes
 from sdfg_mma.arch.types import INT4, NIBBLES
 from sdfg_mma.errors import MmaError
 from sdfg_mma.expansions.plan import Plan
-from sdfg_mma.product.extents import provably_multiple
+from sdfg_mma.graph.extents import provably_multiple
 from sdfg_mma.product.forms import Nibbles, halved, paired
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.product import Requirement

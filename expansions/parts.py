@@ -16,9 +16,9 @@ from sdfg_mma.expansions.epilogue import store_directly
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.expansions.sums import summed_over_block
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes import AwaitPreviousKernel, FragmentStore, Workspace
 from sdfg_mma.nodes.fragments import Fragments
-from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.matrix import Matrix, Pair
 
 _LINES, _WARPS, _LOADS_IN_FLIGHT = 4, 8, 4  # of the second kernel, whose tile is a warp wide
@@ -62,7 +62,7 @@ def launch_sum_of_parts(host: GraphBuilder, plan: Plan) -> None:
     instruction = streaming(plan.tiling.instruction.accumulator_type, "B" if along_rows else "A", "across", 1, WARP)
     wave_tile = (_LINES, 1) if along_rows else (1, _LINES)
     tiling = MmaTiling(instruction=instruction, wave_tile=wave_tile, k_warps=_WARPS, main_loop=VECTOR)
-    g = KernelBuilder(plan.with_tiling(tiling), "sum_parts")
+    g = KernelBuilder(plan.with_tiling(tiling), "split_k_reduce")
     row, column = g.tile_corner(g.symbol("block"))
     corner, wave = (g.let("row", row), g.let("column", column)), g.wave_of_thread()
     if plan.arch.early_launches:

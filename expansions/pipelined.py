@@ -13,9 +13,9 @@ from sdfg_mma.expansions.parts import store_part_or
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.expansions.ring import Ring, share_shape
 from sdfg_mma.expansions.sums import finish_sums, multiply
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes import AsyncCommit, AsyncWait, TileLoad
 from sdfg_mma.nodes.fragments import Fragments
-from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.matrix import Pair
 
 

@@ -8,7 +8,7 @@ from dace.symbolic import CMod, int_ceil, int_floor
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.tiling import MmaTiling
-from sdfg_mma.product.extents import Extent, exact, provably_multiple
+from sdfg_mma.graph.extents import Extent, exact, provably_multiple
 from sdfg_mma.product.forms import triangle_of
 from sdfg_mma.product.matrix import Clips, Matrix, Pair
 from sdfg_mma.product.product import Product, Requirement

@@ -10,7 +10,7 @@ from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES, swizzle_for
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.plan import Plan
-from sdfg_mma.product.extents import Extent
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.product.matrix import Matrix, Pair
 
 OUTER_AXES = {role: 1 - axis for role, axis in K_AXES.items()}

@@ -15,10 +15,10 @@ from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.expansions.builder import GraphBuilder
 from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.plan import Plan
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes import TilePack, WorkspaceOrMatrix
 from sdfg_mma.nodes.packing import tile_shape
 from sdfg_mma.planning.alignment import Aligned, readable_in_place
-from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.forms import Formed, triangle_of
 from sdfg_mma.product.matrix import Matrix, Pair
 
@@ -72,7 +72,7 @@ class _Packing:
 
 def packed_bytes(plan: Plan) -> sympy.Expr:
     """For a call that packs whatever it may have to."""
-    packings = [_Packing(plan, role) for role in "AB"] if plan.tiling.is_tuned else []
+    packings = [_Packing(plan, role) for role in "AB"] if plan.tiling.is_staged else []
     needed = sympy.Add(*(packing.bytes for packing in packings if packing.in_place != Aligned.ALWAYS))
     return sympy.S.Zero if (needed - _allowance(plan)).is_positive and needed.is_number else needed
 

@@ -17,9 +17,9 @@ from sdfg_mma.errors import MmaError
 from sdfg_mma.expansions.dispatch import host_graph
 from sdfg_mma.expansions.nibbles import byte_layout
 from sdfg_mma.expansions.plan import Plan
+from sdfg_mma.graph.extents import symbols_of
 from sdfg_mma.planning.ranking import Ranking, direct_tiling, rank
-from sdfg_mma.planning.tilings import Wishes, fitted_tiling, remark_on
-from sdfg_mma.product.extents import symbols_of
+from sdfg_mma.planning.tilings import Constraints, fitted_tiling, remark_on
 from sdfg_mma.product.forms import Formed
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Matrix
@@ -118,7 +118,7 @@ def rank_tilings(
     product = _add_product(
         dace.SDFG("operands"), ("Y", "A", "B"), (layout_y, layout_a, layout_b), input_type, output_type
     )
-    return rank(get_arch(arch), product, Wishes(precision=precision))
+    return rank(get_arch(arch), product, Constraints(precision=precision))
 
 
 def _add_product(

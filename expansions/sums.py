@@ -12,9 +12,9 @@ from sdfg_mma.arch.instructions import scalar
 from sdfg_mma.arch.terms import Term
 from sdfg_mma.arch.types import can_leave_range, is_integer
 from sdfg_mma.expansions.kernel import KernelBuilder
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes import FragmentDoubt, FragmentLaneSum, FragmentScale, FragmentStore
 from sdfg_mma.nodes.fragments import Fragments
-from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.forms import triangle_of
 from sdfg_mma.product.matrix import Matrix, Pair
 

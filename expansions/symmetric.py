@@ -16,10 +16,10 @@ from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.parts import part_window
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.expansions.sums import summed_over_block
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes import FragmentScale, FragmentStore, FragmentTranspose
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.planning.alignment import Aligned, alignment
-from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.forms import Formed, triangle_of
 from sdfg_mma.product.matrix import Matrix, Pair
 

@@ -10,9 +10,9 @@ from sdfg_mma.expansions.kernel import KernelBuilder
 from sdfg_mma.expansions.parts import store_part_or
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.expansions.sums import multiply_plainly, summed_over_block
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.planning.alignment import Aligned, alignment
-from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.matrix import Pair
 
 

@@ -25,6 +25,7 @@ from sdfg_mma.expansions.parts import store_part_or
 from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.expansions.ring import ring_swizzle, share_shape
 from sdfg_mma.expansions.sums import finish_sums, terms_by_component
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes import (
     AsyncCommit,
     AsyncFence,
@@ -38,7 +39,6 @@ from sdfg_mma.nodes import (
     WaveIndex,
 )
 from sdfg_mma.nodes.fragments import Fragments
-from sdfg_mma.product.extents import Extent
 from sdfg_mma.product.matrix import Matrix, Pair
 
 

@@ -13,7 +13,7 @@ from sdfg_mma.arch import KNOWN_ARCHS, SM_80, SM_90
 from sdfg_mma.arch.fragment_layout import LANE, MOVE
 from sdfg_mma.arch.instructions import scalar, streaming
 from sdfg_mma.arch.swizzle import SwizzledTile
-from sdfg_mma.codegen.printing import narrow
+from sdfg_mma.codegen.printing import in_32_bits
 
 K16, K8 = (SM_80.instruction("float16", (16, 8, k)) for k in (16, 8))
 WGMMA = SM_90.instruction("float16", (64, 256, 16))
@@ -38,8 +38,8 @@ def test_a_layout_gives_every_element_its_holders(layout):
 
 def test_a_remainder_that_sympy_has_squared_is_never_printed():
     with pytest.raises(MmaError, match="squared"):
-        narrow(16 * ((MOVE % 4) ** 2 % 4))
-    assert "N" in narrow(dace.symbol("N") ** 2)
+        in_32_bits(16 * ((MOVE % 4) ** 2 % 4))
+    assert "N" in in_32_bits(dace.symbol("N") ** 2)
 
 
 def test_layouts_follow_the_ptx_manual():

@@ -11,7 +11,7 @@ from benchmarks.gpu_check import page, timing, triton_product
 from benchmarks.gpu_check.targets import VARIANTS
 from sdfg_mma import get_arch
 from sdfg_mma.planning.ranking import rank
-from sdfg_mma.planning.tilings import Wishes
+from sdfg_mma.planning.tilings import Constraints
 
 MANUAL = Path(__file__).parents[1] / "docs" / "performance.md"
 
@@ -49,7 +49,7 @@ def test_the_page_shows_losses_and_missed_targets(tmp_path):
 def test_each_variant_is_a_product_that_we_can_tile(name):
     variant = VARIANTS[name]
     product = variant.problem(variant.groups[0].shapes[0]).product
-    best = rank(get_arch(variant.arch or 90), product, Wishes(precision=variant.precision)).tilings[0]
+    best = rank(get_arch(variant.arch or 90), product, Constraints(precision=variant.precision)).tilings[0]
     assert best.instruction.tensor_cores != bool(variant.constant)
 
 

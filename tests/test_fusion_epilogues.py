@@ -52,7 +52,7 @@ def test_a_layer_is_one_launch_that_writes_only_its_result():
         ((33, 17, 29), ["direct"]),
         ((70, 3, 96), ["vector"]),
         ((2, 70, 96), ["vector"]),
-        ((40, 24, 4096), ["warp_specialized", "sum_parts"]),
+        ((40, 24, 4096), ["warp_specialized", "split_k_reduce"]),
         ((9, 8, 0), ["direct"]),
     ],
     ids=str,

@@ -36,7 +36,7 @@ def issued(tiling):
 
 def kernels_for(configuration, sizes):
     tiling, multiple = configuration.tiling, configuration.options.get("k_block_multiple", 1)
-    return [tiling.main_loop] + ["sum_parts"] * (tiling.k_parts > 1 and sizes[2] > multiple * tiling.k_depth)
+    return [tiling.main_loop] + ["split_k_reduce"] * (tiling.k_parts > 1 and sizes[2] > multiple * tiling.k_depth)
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
@@ -58,7 +58,7 @@ def test_random_sizes_pitches_and_offsets(name):
 
 def may_pack(name):
     """Elements of 16 bytes are aligned wherever they lie."""
-    return CONFIGURATIONS[name].tiling.is_tuned and CONFIGURATIONS[name].types[0].itemsize < 16
+    return CONFIGURATIONS[name].tiling.is_staged and CONFIGURATIONS[name].types[0].itemsize < 16
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)
@@ -70,7 +70,7 @@ def test_unaligned_inputs_are_packed_if_that_pays_and_read_directly_if_not(name)
         ((133, 131, 129), (0, 1, 0), True),
         ((131, 135, 130), (3, 1, 1), True),
     ):
-        if tiling.is_tuned or not pays:
+        if tiling.is_staged or not pays:
             operands, own = Operands(CONFIGURATIONS[name], sizes, rng, skews), kernels_for(CONFIGURATIONS[name], sizes)
             run(**operands.arguments)
             operands.check()
@@ -199,7 +199,7 @@ def test_the_sass_holds_the_tuned_instructions(name, wanted):
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_no_spills_no_stack_and_no_serialized_wgmma(name):
     tiling = CONFIGURATIONS[name].tiling
-    assert len(compiled(name).kernels) == 1 + tiling.is_tuned + may_pack(name) + (tiling.k_parts > 1)
+    assert len(compiled(name).kernels) == 1 + tiling.is_staged + may_pack(name) + (tiling.k_parts > 1)
     for kernel in compiled(name).kernels:
         assert (kernel.spill_bytes, kernel.stack_bytes) == (0, 0)
         assert "C75" not in kernel.compiler_messages

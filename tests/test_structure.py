@@ -21,6 +21,7 @@ LAYERS = [
     "tables",
     "toolchain",
     "arch",
+    "graph",
     "product",
     "codegen",
     "nodes",

@@ -27,7 +27,7 @@ def checked(calls, dtype, side, other, arch="sm_90", sm_count=4, **details):
 
 def test_every_combination_of_flags_in_the_direct_loop():
     run = checked(EVERY_CALL, "complex128", 37, 21)
-    assert our_kernels(run) == ["direct"] * 32 + ["symmetric", "sum_parts"] * 4 and executed(run, "mma.sync")
+    assert our_kernels(run) == ["direct"] * 32 + ["symmetric", "split_k_reduce"] * 4 and executed(run, "mma.sync")
 
 
 def test_every_combination_of_flags_in_the_pure_expansion():
@@ -108,7 +108,7 @@ def test_symv_at_any_size(dtype, call, a_strides):
     run = sdfg_mma.compile(graph_for([call], dtype, M, 1, a_strides=a_strides), "sm_90", "emulator")
     for side in (1, 128, 129, 392, 515):
         check_calls(run, run.sdfg, [call], side, 1)
-        assert our_kernels(run) == ["symmetric", "sum_parts"]
+        assert our_kernels(run) == ["symmetric", "split_k_reduce"]
     assert not any(kernel.spill_bytes or kernel.stack_bytes for kernel in run.kernels)
 
 
@@ -161,8 +161,8 @@ def in_a_map(
     [
         (in_place, ["pack", "warp_specialized"]),
         (with_epilogue, ["direct"]),
-        (on_slices, ["direct", "symmetric", "sum_parts"]),
-        (in_a_map, ["direct", "symmetric", "sum_parts"]),
+        (on_slices, ["direct", "symmetric", "split_k_reduce"]),
+        (in_a_map, ["direct", "symmetric", "split_k_reduce"]),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )

@@ -70,12 +70,12 @@ def test_each_variant_when_forced(arch, number):
         run = sdfg_mma.compile(PROGRAMS["mm"], arch=arch, device=Emulator(sm_count=sm_count), tiling=tiling)
         check_program(run, "mm", sizes)
         in_parts = tiling.k_parts > 1 and sizes["K"] > tiling.k_depth
-        assert our_kernels(run) == [tiling.main_loop] + ["sum_parts"] * in_parts
+        assert our_kernels(run) == [tiling.main_loop] + ["split_k_reduce"] * in_parts
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_each_call_takes_the_variant_that_the_model_ranks_first(arch):
-    tuned, taken = [one for one in variants_of(arch) if one.is_tuned], set()
+    tuned, taken = [one for one in variants_of(arch) if one.is_staged], set()
     calls = {
         2: [(256, 256, 1024), (512, 256, 128), (128, 128, 256), (128, 64, 256), (32, 64, 256)],
         132: [(64, 64, 8192), (136, 72, 40)],
@@ -86,14 +86,14 @@ def test_each_call_takes_the_variant_that_the_model_ranks_first(arch):
             check_program(run, "mm", {"M": m, "N": n, "K": k})
             best = Ranking(get_arch(arch), tuned, Size(m, n, k, 1, 2 * (m + n) * k, sm_count, 4))[0]
             assert "_{}x{}_".format(*best.tiling.block_shape) in run.counters.kernels[0]
-            assert our_kernels(run) == [best.tiling.main_loop] + ["sum_parts"] * (best.parts > 1)
+            assert our_kernels(run) == [best.tiling.main_loop] + ["split_k_reduce"] * (best.parts > 1)
             taken |= {best.tiling, best.parts > 1}
     assert taken == {*tuned, True, False}
 
 
 def test_a_narrow_call_takes_the_vector_loop_and_a_long_one_every_sm():
     run = sdfg_mma.compile(PROGRAMS["mm"], arch="sm_90", device=Emulator(sm_count=132))
-    for sizes, kernels in (((70, 3, 90), []), ((2, 70, 90), []), ((1, 1, 2**16), ["sum_parts"])):
+    for sizes, kernels in (((70, 3, 90), []), ((2, 70, 90), []), ((1, 1, 2**16), ["split_k_reduce"])):
         check_program(run, "mm", dict(zip("MNK", sizes, strict=True)))
         assert our_kernels(run) == ["vector", *kernels]
 
@@ -115,7 +115,7 @@ def test_batches_beta_and_padded_k_blocks_in_parts():
     for name, options in (("batched_halves", {}), ("gemm", {"k_block_multiple": 64})):
         run = sdfg_mma.compile(PROGRAMS[name], arch="sm_90", device=Emulator(sm_count=132), **options)
         check_program(run, name, {"M": 40, "N": 24, "K": 4096, "P": 3})
-        assert our_kernels(run) == ["warp_specialized", "sum_parts"]
+        assert our_kernels(run) == ["warp_specialized", "split_k_reduce"]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_parts_are_added_in_one_order(name):
         run = sdfg_mma.compile(sdfg, device=Emulator(sm_count=sm_count, seed=seed))
         run(**operands.arguments)
         results.add(operands.matrices["Y"].tobytes())
-        assert our_kernels(run)[-1] == "sum_parts"
+        assert our_kernels(run)[-1] == "split_k_reduce"
     assert len(results) == 1
 
 
@@ -142,12 +142,12 @@ def test_a_part_repairs_its_own_extreme_sums():
     run(**operands.arguments)
     with np.errstate(invalid="ignore"):
         operands.check()
-    assert our_kernels(run) == ["pack", "warp_specialized", "sum_parts"]
+    assert our_kernels(run) == ["pack", "warp_specialized", "split_k_reduce"]
 
 
 def test_the_second_kernel_reads_nothing_that_may_move_ahead_of_its_wait():
     run = sdfg_mma.compile(PROGRAMS["mm"], arch="sm_90", device="emulator")
-    (ptx,) = (kernel.ptx for kernel in run.kernels if "sum_parts" in kernel.name)
+    (ptx,) = (kernel.ptx for kernel in run.kernels if "split_k_reduce" in kernel.name)
     assert "griddepcontrol.wait" in ptx and "ld.global" in ptx and "ld.global.nc" not in ptx
 
 
@@ -158,7 +158,7 @@ def test_a_saved_graph_keeps_its_variants(tmp_path):
     sdfg.save(tmp_path / "product.sdfg")
     run = sdfg_mma.compile(dace.SDFG.from_file(tmp_path / "product.sdfg"), device=Emulator(sm_count=132))
     check_program(run, "mm", {"M": 40, "N": 24, "K": 4096})
-    assert run.report[0].variants == entry.variants and our_kernels(run) == ["warp_specialized", "sum_parts"]
+    assert run.report[0].variants == entry.variants and our_kernels(run) == ["warp_specialized", "split_k_reduce"]
 
 
 @pytest.mark.parametrize(

@@ -13,12 +13,13 @@ from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.codegen.printing import widest_factor
 from sdfg_mma.errors import MmaError
 from sdfg_mma.expansions.builder import as_argument
+from sdfg_mma.graph.extents import provably_equal
 from sdfg_mma.planning.arithmetic import Arithmetic
-from sdfg_mma.product.extents import provably_equal
+from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.forms import SQUARE
 from sdfg_mma.product.reading import read_contraction
 from sdfg_mma.product.structured import StructuredProduct, Symm, Symv, Trmm
-from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.tensor import Tensor
 
 
 class _ExpandPure(ExpandTransformation):

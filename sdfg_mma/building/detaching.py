@@ -11,8 +11,8 @@ from sdfg_mma.codegen.environments import MmaDevice
 from sdfg_mma.codegen.kernel_code import DetachedBody
 from sdfg_mma.codegen.launch import Launch, kernel_entry
 from sdfg_mma.expansions.builder import as_argument
+from sdfg_mma.graph.extents import symbols_of
 from sdfg_mma.nodes import Block
-from sdfg_mma.product.extents import symbols_of
 
 KERNEL_GRAPH = "mma"  # its kernel is named after it
 

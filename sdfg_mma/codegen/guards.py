@@ -11,7 +11,7 @@ from dace.properties import CodeBlock
 
 from sdfg_mma.codegen.environments import MmaHost
 from sdfg_mma.codegen.labels import as_message
-from sdfg_mma.product.scopes import in_kernel
+from sdfg_mma.graph.scopes import in_kernel
 
 _REQUIRE = "sdfg_mma_require("
 

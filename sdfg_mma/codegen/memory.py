@@ -9,7 +9,7 @@ from dace.codegen.prettycode import CodeIOStream
 from dace.codegen.target import TargetCodeGenerator
 
 from sdfg_mma.codegen.environments import MmaHost
-from sdfg_mma.codegen.printing import wide
+from sdfg_mma.codegen.printing import in_64_bits
 
 BORROWED_KEY = "borrowed"  # in the `location` of a container
 _GLOBAL = dace.StorageType.GPU_Global
@@ -54,7 +54,7 @@ class MemoryTarget(TargetCodeGenerator):
             declarations.write(f"{pointer}{name};", cfg, state_id, node)
         self.dispatcher.defined_vars.add(name, DefinedType.Pointer, pointer)
         self.dispatcher.used_environments.add(MmaHost.full_class_path())
-        size = f"{wide(desc.total_size)} * {desc.dtype.bytes}"
+        size = f"{in_64_bits(desc.total_size)} * {desc.dtype.bytes}"
         allocations.write(f"{name} = sdfg_mma_borrow(__state, {size});", cfg, state_id, node)
         if node.setzero:
             zeroing = f"cudaMemsetAsync({name}, 0, {size}, __state->gpu_context->streams[0])"

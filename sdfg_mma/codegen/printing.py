@@ -6,7 +6,7 @@ from dace.symbolic import DaceSympyPrinter
 
 from sdfg_mma.arch.types import is_complex, is_integer
 from sdfg_mma.errors import MmaError
-from sdfg_mma.product.extents import Extent, exact
+from sdfg_mma.graph.extents import Extent, exact
 
 
 class _IntegerPrinter(DaceSympyPrinter):
@@ -32,12 +32,12 @@ class _IntegerPrinter(DaceSympyPrinter):
         return str(super()._print_Pow(power))
 
 
-def narrow(value: Extent) -> str:
+def in_32_bits(value: Extent) -> str:
     """Computed in the symbols' own types: for positions inside a tile."""
     return f"({_IntegerPrinter('{}').doprint(exact(value))})"
 
 
-def wide(value: Extent) -> str:
+def in_64_bits(value: Extent) -> str:
     """Computed in 64 bits, which DaCe's own offsets are not. Valid in Python tasklets too."""
     return f"int64_t({_IntegerPrinter('int64_t({})').doprint(exact(value))})"
 

@@ -16,10 +16,10 @@ from sdfg_mma.display.axes import Axis
 from sdfg_mma.display.canvas import FAINT, HEADING_HEIGHT, INK, MARGIN, PAPER, Canvas, Picture, shortened, width_of
 from sdfg_mma.errors import MmaError
 from sdfg_mma.expansions.plan import Plan
+from sdfg_mma.graph.extents import substitute, symbols_of
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.nodes.product_check import LARGEST_EXTENT
 from sdfg_mma.passes.replacing import checks_in
-from sdfg_mma.product.extents import substitute, symbols_of
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import Product, Requirement, open_requirements
 from sdfg_mma.tables import legible

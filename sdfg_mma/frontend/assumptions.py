@@ -11,7 +11,7 @@ import dace
 import sympy
 
 from sdfg_mma.errors import MmaError
-from sdfg_mma.product.extents import canonical, exact
+from sdfg_mma.graph.extents import canonical, exact
 
 Site = tuple[Any, ...]  # a place in the source, and what is assumed there
 NEGATIVE = "negative"  # ends the site of an index that is taken not to wrap

@@ -15,7 +15,7 @@ from sdfg_mma.arch.types import is_integer
 from sdfg_mma.codegen.guards import guard_code
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.assumptions import PARSING, Assumption, Frame, Loop, Site, is_never_negative
-from sdfg_mma.product.extents import canonical, exact, forwards
+from sdfg_mma.graph.extents import canonical, exact, forwards
 
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.Name, ast.Constant, ast.Load, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv)
 _LOGIC = (ast.BoolOp, ast.Compare, ast.cmpop, ast.boolop, ast.Not)

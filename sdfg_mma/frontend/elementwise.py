@@ -15,8 +15,8 @@ from dace.frontend.common import op_repository
 from sdfg_mma.codegen.guards import guard_code
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.indexing import Index, Indexing
-from sdfg_mma.product.extents import exact, provably_equal, range_length
-from sdfg_mma.product.graph_edits import point
+from sdfg_mma.graph.edits import point
+from sdfg_mma.graph.extents import exact, provably_equal, range_length
 
 
 class Elementwise(Indexing):

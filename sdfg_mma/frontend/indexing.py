@@ -16,7 +16,7 @@ from sdfg_mma.codegen.guards import wrapped
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.assumptions import NEGATIVE
 from sdfg_mma.frontend.control import Control
-from sdfg_mma.product.extents import exact
+from sdfg_mma.graph.extents import exact
 
 ZERO = dace.symbol("mma_zero")  # which every call passes
 Item: TypeAlias = tuple[Any, Any, Any] | sympy.Expr | None  # start, stop and step; an index; or a new axis

@@ -11,7 +11,7 @@ from dace.symbolic import int_floor
 
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.reductions import Reductions
-from sdfg_mma.product.extents import exact, provably_equal
+from sdfg_mma.graph.extents import exact, provably_equal
 
 
 class Shapes(Reductions):

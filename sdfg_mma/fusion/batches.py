@@ -17,12 +17,13 @@ from sdfg_mma.fusion.contractions import replace_map
 from sdfg_mma.fusion.prologues import REORDERS
 from sdfg_mma.fusion.scope import Scope, Unfusable
 from sdfg_mma.fusion.states import replace_block
+from sdfg_mma.graph.uses import Uses
 from sdfg_mma.planning.chains import plan_chain
 from sdfg_mma.product.chain import Chain
+from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.fused import FusedProduct, ProductChain
 from sdfg_mma.product.overlap import may_overlap
-from sdfg_mma.product.tensor import Contraction, Tensor
-from sdfg_mma.product.uses import Uses
+from sdfg_mma.product.tensor import Tensor
 
 _TILE_SIDE = 64  # from which a lone product fills the tiles of a batched launch
 

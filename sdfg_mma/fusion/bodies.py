@@ -20,14 +20,15 @@ from sdfg_mma.fusion.neighbours import fuse_neighbours
 from sdfg_mma.fusion.scope import Axis, Scope, Unfusable, over_iterations
 from sdfg_mma.fusion.statements import ProductStatement
 from sdfg_mma.fusion.states import straightened
+from sdfg_mma.graph.extents import canonical, exact, forwards, provably_equal, substitute, symbols_of
+from sdfg_mma.graph.scopes import is_view
+from sdfg_mma.graph.uses import Uses
 from sdfg_mma.product.chain import Chain
+from sdfg_mma.product.contraction import Contraction, is_result
 from sdfg_mma.product.elementwise import position
-from sdfg_mma.product.extents import canonical, exact, forwards, provably_equal, substitute, symbols_of
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.reading import tensor_at
-from sdfg_mma.product.scopes import is_view
-from sdfg_mma.product.tensor import Contraction, Tensor, is_result
-from sdfg_mma.product.uses import Uses
+from sdfg_mma.product.tensor import Tensor
 
 
 @dataclass

@@ -16,12 +16,13 @@ from sdfg_mma.fusion.prologues import REORDERS
 from sdfg_mma.fusion.scope import Scope, Unfusable
 from sdfg_mma.fusion.statements import MapStatement
 from sdfg_mma.fusion.states import next_state
-from sdfg_mma.product.extents import symbols_of
+from sdfg_mma.graph.extents import symbols_of
+from sdfg_mma.graph.scopes import root_of_access
+from sdfg_mma.graph.uses import Uses
+from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.fused import FusedProduct
 from sdfg_mma.product.overlap import may_overlap
-from sdfg_mma.product.scopes import root_of_access
-from sdfg_mma.product.tensor import Contraction, Tensor
-from sdfg_mma.product.uses import Uses
+from sdfg_mma.product.tensor import Tensor
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,10 @@ from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.maps import with_sums_spelled_out
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
+from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.elementwise import Elementwise, position
 from sdfg_mma.product.overlap import clash_in
-from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.tensor import Tensor
 
 
 def fuse_epilogue(flow: Flow, product: ProductStatement) -> bool:

@@ -24,12 +24,13 @@ from sdfg_mma.fusion.statements import (
     read_copy,
     read_transpose,
 )
+from sdfg_mma.graph.scopes import is_view, root_of_access
 from sdfg_mma.planning.arithmetic import Arithmetic
+from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.fused import FusedProduct
 from sdfg_mma.product.reading import is_ours, is_product, read_contraction
-from sdfg_mma.product.scopes import is_view, root_of_access
 from sdfg_mma.product.temporaries import Widening, widening_of
-from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.tensor import Tensor
 
 
 class Flow:

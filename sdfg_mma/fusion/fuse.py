@@ -17,10 +17,10 @@ from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.neighbours import fuse_neighbours
 from sdfg_mma.fusion.scope import Scope
 from sdfg_mma.fusion.states import join_states
+from sdfg_mma.graph.uses import Uses
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.reading import is_product
-from sdfg_mma.product.uses import Uses
 
 Notes = dict[nodes.Node, list[str]]
 

@@ -14,8 +14,8 @@ from dace.frontend.operations import detect_reduction_type
 from sdfg_mma.arch.types import is_element_type
 from sdfg_mma.fusion.scope import Scope, Unfusable, over_iterations
 from sdfg_mma.fusion.statements import MapStatement, conversion
+from sdfg_mma.graph.scopes import subset_in
 from sdfg_mma.product.elementwise import Elementwise, Step, position
-from sdfg_mma.product.scopes import subset_in
 from sdfg_mma.product.tensor import Tensor
 
 

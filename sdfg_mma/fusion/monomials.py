@@ -10,8 +10,8 @@ import sympy
 
 from sdfg_mma.arch.types import holds, is_complex, is_element_type, is_integer
 from sdfg_mma.fusion.scope import Scope, Unfusable
+from sdfg_mma.graph.extents import symbols_of
 from sdfg_mma.product.elementwise import Elementwise, Step, position
-from sdfg_mma.product.extents import symbols_of
 from sdfg_mma.product.tensor import Tensor
 
 

@@ -10,11 +10,12 @@ from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.monomials import monomial_of
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
+from sdfg_mma.graph.extents import symbols_of
 from sdfg_mma.planning.arithmetic import Arithmetic
+from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Step
-from sdfg_mma.product.extents import symbols_of
 from sdfg_mma.product.overlap import clash_in
-from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.tensor import Tensor
 
 REORDERS = "may differ from the unfused result within rounding error"
 

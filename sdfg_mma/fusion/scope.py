@@ -14,12 +14,12 @@ from dace import data, nodes, subsets
 from dace.sdfg import utils
 
 from sdfg_mma.errors import MmaError
-from sdfg_mma.product.extents import provably_equal, range_length, substitute, symbols_of
+from sdfg_mma.graph.extents import provably_equal, range_length, substitute, symbols_of
+from sdfg_mma.graph.scopes import access_of, subset_in
+from sdfg_mma.graph.uses import Uses
 from sdfg_mma.product.flattening import HOST_STORAGES
 from sdfg_mma.product.reading import declared_types, may_be_factor, tensor_at
-from sdfg_mma.product.scopes import access_of, subset_in
 from sdfg_mma.product.tensor import Tensor
-from sdfg_mma.product.uses import Uses
 
 
 class Unfusable(MmaError):

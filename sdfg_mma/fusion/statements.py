@@ -13,9 +13,10 @@ from dace.libraries.linalg import TensorTranspose, Transpose
 from dace.libraries.standard import Broadcast, MergeLibraryNode
 
 from sdfg_mma.fusion.scope import Scope, Unfusable
+from sdfg_mma.graph.extents import provably_equal
+from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.elementwise import Elementwise, Step
-from sdfg_mma.product.extents import provably_equal
-from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.tensor import Tensor
 
 
 @dataclass(eq=False, kw_only=True)

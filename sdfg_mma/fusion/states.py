@@ -12,9 +12,9 @@ import networkx as nx
 from dace import data, nodes
 
 from sdfg_mma.codegen.guards import is_guard_of
+from sdfg_mma.graph.scopes import past_views, root_of_access
+from sdfg_mma.graph.uses import Uses
 from sdfg_mma.product.reading import is_product
-from sdfg_mma.product.scopes import past_views, root_of_access
-from sdfg_mma.product.uses import Uses
 
 
 def join_states(sdfg: dace.SDFG, uses: Uses) -> None:

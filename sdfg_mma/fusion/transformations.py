@@ -20,10 +20,10 @@ from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.prologues import fuse_prologue
 from sdfg_mma.fusion.scope import Scope, Unfusable
 from sdfg_mma.fusion.statements import ProductStatement
+from sdfg_mma.graph.scopes import enclosing_maps
+from sdfg_mma.graph.uses import Uses
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.reading import is_product
-from sdfg_mma.product.scopes import enclosing_maps
-from sdfg_mma.product.uses import Uses
 
 Change = Callable[[], Any]
 

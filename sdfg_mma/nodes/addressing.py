@@ -6,9 +6,9 @@ import sympy
 from dace import properties
 
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
-from sdfg_mma.codegen.printing import narrow, wide
+from sdfg_mma.codegen.printing import in_32_bits, in_64_bits
+from sdfg_mma.graph.extents import Extent, provably_equal
 from sdfg_mma.nodes.block import Block, Site, Storage
-from sdfg_mma.product.extents import Extent, provably_equal
 from sdfg_mma.product.matrix import Matrix, Pair
 
 ROW, COLUMN = POSITION = sympy.symbols("_row _column", integer=True, nonnegative=True)
@@ -16,7 +16,7 @@ _EXTENTS = ("_rows", "_columns")
 
 
 def declare_position(row: Extent, column: Extent) -> str:
-    return f"[[maybe_unused]] const int {ROW} = {narrow(row)}, {COLUMN} = {narrow(column)};"
+    return f"[[maybe_unused]] const int {ROW} = {in_32_bits(row)}, {COLUMN} = {in_32_bits(column)};"
 
 
 class Addressing:
@@ -28,15 +28,15 @@ class Addressing:
 
     def declare(self) -> str:
         if self.tile is None:
-            return f"auto *{self.connector}_corner = {self.connector} + {wide(self.matrix.offset)};"
+            return f"auto *{self.connector}_corner = {self.connector} + {in_64_bits(self.matrix.offset)};"
         values = zip(self._origin, self.matrix.origin, strict=True)
-        origin = ", ".join(f"{name} = {narrow(value)}" for name, value in values)
-        return f"[[maybe_unused]] const unsigned {self.connector}_tile = {narrow(self._tile_offset())}, {origin};"
+        origin = ", ".join(f"{name} = {in_32_bits(value)}" for name, value in values)
+        return f"[[maybe_unused]] const unsigned {self.connector}_tile = {in_32_bits(self._tile_offset())}, {origin};"
 
     @property
     def element(self) -> str:
         if self.tile is None:
-            down, across = map(wide, self.matrix.strides)
+            down, across = map(in_64_bits, self.matrix.strides)
             return f"{self.connector}_corner[{ROW} * {down} + {COLUMN} * {across}]"
         return f"sdfg_mma::at_byte({self.connector}, {self._swizzled_offset()})"
 
@@ -59,24 +59,27 @@ class Addressing:
         whole = [period * (step // period) for step, period in zip(shift, self.tile.period, strict=True)]
         position = (self._origin[axis] + own[axis] + shift[axis] - whole[axis] for axis in (0, 1))
         periods = self.tile.linear_offset(*whole)
-        return f"{self.connector}_tile + sdfg_mma::whole({narrow(self.tile.offset(*position))}) + {narrow(periods)}"
+        own_offset = in_32_bits(self.tile.offset(*position))
+        return f"{self.connector}_tile + sdfg_mma::whole({own_offset}) + {in_32_bits(periods)}"
 
     def unswizzled_offset(self, row: Extent, column: Extent) -> str:
         """Bytes from the container's start, as TMA and wgmma count them."""
         assert self.tile is not None
         offset = self.tile.linear_offset(self._origin[0] + row, self._origin[1] + column)
-        return f"{self.connector}_tile + {narrow(offset)}"
+        return f"{self.connector}_tile + {in_32_bits(offset)}"
 
     def unswizzled_vectors(self, row: Extent, column: Extent) -> str:
         """The same in 16-byte vectors. Dividing term by term leaves the compiler a sum whose parts it can hoist."""
         assert self.tile is not None
         offset = self._tile_offset() + self.tile.linear_offset(self._origin[0] + row, self._origin[1] + column)
         terms = sympy.Add.make_args(sympy.expand_mul(offset, deep=False))
-        return " + ".join(narrow(sympy.floor(term / VECTOR_BYTES)) for term in terms)
+        return " + ".join(in_32_bits(sympy.floor(term / VECTOR_BYTES)) for term in terms)
 
     def _swizzled_offset(self) -> str:
         assert self.tile is not None
-        return f"{self.connector}_tile + {narrow(self.tile.offset(self._origin[0] + ROW, self._origin[1] + COLUMN))}"
+        return (
+            f"{self.connector}_tile + {in_32_bits(self.tile.offset(self._origin[0] + ROW, self._origin[1] + COLUMN))}"
+        )
 
     def _tile_offset(self) -> sympy.Expr:
         matrix = self.matrix
@@ -124,7 +127,9 @@ class MatrixBlock(Block):
 
     def declare_extents(self, matrix: Matrix) -> str:
         clipped = (
-            f"{name} = {narrow(n)}" for name, n, clip in zip(_EXTENTS, matrix.shape, self.clips, strict=True) if clip
+            f"{name} = {in_32_bits(n)}"
+            for name, n, clip in zip(_EXTENTS, matrix.shape, self.clips, strict=True)
+            if clip
         )
         return f"const int {', '.join(clipped)};" if any(self.clips) else ""
 

@@ -5,7 +5,7 @@ from dace import properties
 
 from sdfg_mma.arch.instructions import WARP
 from sdfg_mma.codegen.launch import DEPENDENCY_WAIT
-from sdfg_mma.codegen.printing import narrow, unrolled
+from sdfg_mma.codegen.printing import in_32_bits, unrolled
 from sdfg_mma.nodes.block import Block, Site, Storage, WaveBlock
 
 _MBARRIER_BYTES = dace.uint64.bytes
@@ -15,7 +15,7 @@ def barrier_at(site: Site) -> str:
     """The shared address of the first mbarrier at the connector _barrier, in C++."""
     site.require_storage("_barrier", Storage.GPU_Shared)
     site.require_type("_barrier", dace.uint64)
-    index = narrow(site.memlet("_barrier").subset.min_element()[0])
+    index = in_32_bits(site.memlet("_barrier").subset.min_element()[0])
     return f"sdfg_mma::shared_address({site.shared_origin('_barrier')}, _barrier) + {_MBARRIER_BYTES} * {index}"
 
 
@@ -83,7 +83,7 @@ class BarrierWait(_Mbarrier):
     parity = properties.SymbolicProperty(default=0, desc="The phase's number, modulo 2")
 
     def lower(self, site: Site) -> str:
-        return f"sdfg_mma::barrier_wait({barrier_at(site)}, {narrow(self.parity)});"
+        return f"sdfg_mma::barrier_wait({barrier_at(site)}, {in_32_bits(self.parity)});"
 
 
 @properties.make_properties
@@ -111,7 +111,7 @@ class BarrierArrive(_Mbarrier, WaveBlock):
     def lower(self, site: Site) -> str:
         if self.receivers == 0:
             return f"{self.declare_lane()}\nif (_lane == 0) sdfg_mma::barrier_arrive({barrier_at(site)});"
-        chosen = f"_lane < {WARP} && ({narrow(self.receivers)} >> _lane & 1)"
+        chosen = f"_lane < {WARP} && ({in_32_bits(self.receivers)} >> _lane & 1)"
         if self.receivers.is_number and int(self.receivers + 1).bit_count() == 1:  # the first few, by a cheaper test
             chosen = f"_lane < {int(self.receivers).bit_count()}"
         return f"{self.declare_lane()}\nif ({chosen}) sdfg_mma::barrier_arrive({barrier_at(site)}, _lane);"

@@ -13,9 +13,9 @@ from sdfg_mma.codegen.environments import MmaDevice, MmaHost
 from sdfg_mma.codegen.internals import DYNAMIC_SHARED_MEMORY
 from sdfg_mma.codegen.labels import as_identifier, text_property
 from sdfg_mma.errors import MmaError
-from sdfg_mma.product.extents import range_length, symbols_of
+from sdfg_mma.graph.extents import range_length, symbols_of
+from sdfg_mma.graph.scopes import enclosing_map, in_kernel
 from sdfg_mma.product.saved_node import SavedByPublicName
-from sdfg_mma.product.scopes import enclosing_map, in_kernel
 
 Storage = dtypes.StorageType
 

@@ -4,10 +4,10 @@ import dataclasses
 
 from dace import properties
 
-from sdfg_mma.codegen.printing import narrow, wide
+from sdfg_mma.codegen.printing import in_32_bits, in_64_bits
+from sdfg_mma.graph.extents import exact
 from sdfg_mma.nodes.addressing import COLUMN, ROW, Addressing, MatrixBlock
 from sdfg_mma.nodes.block import Site
-from sdfg_mma.product.extents import exact
 from sdfg_mma.product.forms import Formed, Triangle, form_from_json
 from sdfg_mma.product.matrix import Matrix
 
@@ -16,19 +16,19 @@ class FormedAddressing(Addressing):
     matrix: Formed
 
     def declare(self) -> str:
-        top, left = map(narrow, self.matrix.corner)
+        top, left = map(in_32_bits, self.matrix.corner)
         return f"{super().declare()}\nconst int _top = {top}, _left = {left};"
 
     @property
     def element(self) -> str:
-        form, strides = self.matrix.form, ", ".join(map(wide, self.matrix.strides))
+        form, strides = self.matrix.form, ", ".join(map(in_64_bits, self.matrix.strides))
         arguments = f"{self.connector}_corner, {strides}, _top + {ROW}, _left + {COLUMN}"
         if isinstance(form, Triangle):
             flags = ", ".join(str(int(flag)) for flag in dataclasses.astuple(form))
             return f"sdfg_mma::triangle_element<{flags}>({arguments})"
         if form.paired_axis is None:
             return f"sdfg_mma::nibble<{form.axis}, {int(form.signed)}>({arguments})"
-        depth = narrow(self.matrix.extents[form.paired_axis])
+        depth = in_32_bits(self.matrix.extents[form.paired_axis])
         return f"sdfg_mma::nibble_pair<{form.axis}, {form.paired_axis}>({arguments}, {depth})"
 
 

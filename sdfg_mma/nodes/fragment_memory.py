@@ -9,7 +9,7 @@ from sdfg_mma.arch.fragment_layout import COLUMNS, LANE, MOVE, REGISTER_BYTES, V
 from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES, WIDEST_SWIZZLE
 from sdfg_mma.arch.types import component_type, holds
-from sdfg_mma.codegen.printing import inline_ptx, narrow, placeholders, unrolled
+from sdfg_mma.codegen.printing import in_32_bits, inline_ptx, placeholders, unrolled
 from sdfg_mma.nodes.addressing import Addressing, MatrixBlock, declare_position
 from sdfg_mma.nodes.block import Site, Storage
 from sdfg_mma.nodes.forms import FormedRead
@@ -203,7 +203,7 @@ class FragmentStore(_FragmentTransfer):
         value = pair(_RUN)
         if apart := self._fragments_apart(fragments, memory):
             other = pair(bitwise_xor(_RUN, apart * self.record.y.values // 2))
-            value = f"sdfg_mma::select({narrow(row % 2)}, {other}, {value})"
+            value = f"sdfg_mma::select({in_32_bits(row % 2)}, {other}, {value})"
             column = bitwise_xor(column, apart * self.record.y.shape[COLUMNS] * (row % 2))
         store = self.masked(f"sdfg_mma::store(&{memory.element}, {value});")
         return unrolled(_RUN, fragments.values // 2, declare_position(row, column), store)

@@ -10,9 +10,9 @@ from dace import data, properties, subsets
 
 from sdfg_mma.arch.fragment_layout import FragmentLayout
 from sdfg_mma.arch.instructions import ROLES
-from sdfg_mma.codegen.printing import narrow
+from sdfg_mma.codegen.printing import in_32_bits
+from sdfg_mma.graph.extents import Extent, exact, range_length
 from sdfg_mma.nodes.block import Site, Storage, WaveBlock
-from sdfg_mma.product.extents import Extent, exact, range_length
 
 REGISTERS = Storage.Register(force=True)  # without `force`, DaCe moves longer arrays to global memory
 
@@ -52,7 +52,7 @@ class Fragments:
         row_values = self.values // self.grid[0]
         if self.grid[0] > 1:
             index += (strides[-2] - row_values) * (value // row_values)
-        return f"{connector}[{narrow(index)}]"
+        return f"{connector}[{in_32_bits(index)}]"
 
 
 @properties.make_properties

@@ -6,10 +6,10 @@ from sdfg_mma.arch.fragment_layout import COLUMNS
 from sdfg_mma.arch.instructions import ROLES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.codegen.guards import guard_code
-from sdfg_mma.codegen.printing import wide
+from sdfg_mma.codegen.printing import in_64_bits
+from sdfg_mma.graph.extents import range_length
 from sdfg_mma.nodes.addressing import MatrixBlock
 from sdfg_mma.nodes.block import Block, Site, Storage
-from sdfg_mma.product.extents import range_length
 from sdfg_mma.product.matrix import Matrix
 
 
@@ -40,7 +40,7 @@ class VariantChoice(HostBlock):
 
     def lower(self, site: Site) -> str:
         sizes = zip(("m", "n", "k", "count", "input_bytes"), (*self.extents, self.count, self.input_bytes), strict=True)
-        inputs = [f"_{name} = int64_t(Max({wide(value)}, int64_t(0)))" for name, value in sizes]
+        inputs = [f"_{name} = int64_t(Max({in_64_bits(value)}, int64_t(0)))" for name, value in sizes]
         return "\n".join([*inputs, "_sms = int64_t(sdfg_mma_sm_count())", self.rule])
 
 
@@ -65,7 +65,7 @@ class _HostMatrixBlock(HostBlock, MatrixBlock):
         sizes += [
             size for outer in self.outer_axes for size in (matrix.desc.strides[outer], range_length(*ranges[outer]))
         ]
-        return ", ".join(["_matrix", *map(wide, [matrix.offset, *sizes])])
+        return ", ".join(["_matrix", *map(in_64_bits, [matrix.offset, *sizes])])
 
 
 @properties.make_properties
@@ -77,7 +77,7 @@ class AlignmentTest(_HostMatrixBlock):
     def lower(self, site: Site) -> str:
         matrix, test = self.matrix(site), f"sdfg_mma_aligned({self._describe(site)})"
         if self.whole_vectors:
-            test += f" and {wide(matrix.shape[self.contiguous_axis])} % {VECTOR_BYTES // matrix.dtype.bytes} == 0"
+            test += f" and {in_64_bits(matrix.shape[self.contiguous_axis])} % {VECTOR_BYTES // matrix.dtype.bytes} == 0"
         return f"_result = {test}"
 
 
@@ -120,7 +120,7 @@ class Evaluate(HostBlock):
             site.block_threads(multiple_of=1)
 
     def lower(self, site: Site) -> str:
-        value = wide(self.value)
+        value = in_64_bits(self.value)
         if not self.runs_on_host(site):
             return f"_result = {value};"
         fits = guard_code(f"{value} <= {2**31 - 1}", "a product has 2^31 tiles or more; split its batch")
@@ -137,7 +137,7 @@ class Workspace(HostBlock):
     bytes = properties.SymbolicProperty(default=0, desc="The least size")
 
     def lower(self, site: Site) -> str:
-        return f"_result = sdfg_mma_workspace({ROLES.index(self.operand)}, {wide(self.bytes)})"
+        return f"_result = sdfg_mma_workspace({ROLES.index(self.operand)}, {in_64_bits(self.bytes)})"
 
 
 @properties.make_properties
@@ -145,5 +145,5 @@ class WorkspaceOrMatrix(_HostMatrixBlock, Workspace):
     """With no bytes asked for, _result points at _matrix itself."""
 
     def lower(self, site: Site) -> str:
-        slot, offset = ROLES.index(self.operand), wide(self.matrix(site).offset)
-        return f"_result = sdfg_mma_workspace({slot}, {wide(self.bytes)}, _matrix, {offset})"
+        slot, offset = ROLES.index(self.operand), in_64_bits(self.matrix(site).offset)
+        return f"_result = sdfg_mma_workspace({slot}, {in_64_bits(self.bytes)}, _matrix, {offset})"

@@ -8,7 +8,7 @@ from sdfg_mma.arch.fragment_layout import LANE, REGISTER_BYTES
 from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.terms import terms_of
 from sdfg_mma.arch.types import is_complex, is_integer
-from sdfg_mma.codegen.printing import inline_ptx, narrow, placeholders, unrolled
+from sdfg_mma.codegen.printing import in_32_bits, inline_ptx, placeholders, unrolled
 from sdfg_mma.nodes.addressing import Addressing
 from sdfg_mma.nodes.block import Site, Storage
 from sdfg_mma.nodes.fragments import FragmentBlock
@@ -129,8 +129,8 @@ class FragmentMma(FragmentBlock):
         side, of_b, _ = self.triangle.partition("_")
         row, column = self.record.layout("B" if of_b else "A").position(LANE, b if of_b else a)
         row, column = (row, self.record.n * _ACROSS + column) if of_b else (self.record.m * _DOWN + row, column)
-        last = f"int{narrow(row)} + int{narrow(self.diagonal)}"
-        return f"if (int{narrow(column)} {'<=' if side == 'lower' else '>='} {last}) "
+        last = f"int{in_32_bits(row)} + int{in_32_bits(self.diagonal)}"
+        return f"if (int{in_32_bits(column)} {'<=' if side == 'lower' else '>='} {last}) "
 
     def _mma(self, site: Site) -> str:
         return self._issue(self._registers(site, "_result", "="), *(self._registers(site, name) for name in self.reads))
@@ -167,7 +167,7 @@ class FragmentMma(FragmentBlock):
         options = [] if is_integer(record.input_type) else [*scales, *([] if record.needs_k_major else transposes)]
         operands = ", ".join([placeholders(0, count), f"%{count}", f"%{count + 1}", "continues", *map(str, options)])
         text = f"{{ .reg .pred continues; setp.ne.b32 continues, %{count + 2}, 0; {record.ptx} {operands}; }}"
-        inputs = [*descriptors, f'"r"(int{narrow(self.continues)})']
+        inputs = [*descriptors, f'"r"(int{in_32_bits(self.continues)})']
         return "\n".join([*declarations, inline_ptx(text, outputs, inputs, ordered=True)])
 
     def _shared_operand(self, site: Site, connector: str) -> Matrix:

@@ -7,7 +7,7 @@ from dace.symbolic import IfExpr
 
 from sdfg_mma.arch.fragment_layout import LANE, ROWS, VALUE
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
-from sdfg_mma.codegen.printing import narrow, unrolled, wide
+from sdfg_mma.codegen.printing import in_32_bits, in_64_bits, unrolled
 from sdfg_mma.nodes.addressing import POSITION, Addressing, declare_position
 from sdfg_mma.nodes.block import Site, Storage
 from sdfg_mma.nodes.forms import FormedRead
@@ -51,7 +51,7 @@ class TilePack(FormedRead):
         value = source.element
         if self.clips[axis]:
             value = f"{POSITION[axis]} < {self.extent(axis)} ? {value} : sdfg_mma::convert<{source_type}>(0)"
-        plane_start = f"{narrow(_PLANE)} * {wide(packed.matrix.desc.strides[0])}"
+        plane_start = f"{in_32_bits(_PLANE)} * {in_64_bits(packed.matrix.desc.strides[0])}"
         write_plane = [
             f"sdfg_mma::Vector<{dtype.ctype}, {width}> _vector;",
             self._fill_vector(dtype, width),

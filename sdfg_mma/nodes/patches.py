@@ -6,14 +6,16 @@ import dace
 import sympy
 from dace import properties
 
-from sdfg_mma.codegen.printing import loop, wide
+from sdfg_mma.codegen.printing import in_64_bits, loop
+from sdfg_mma.graph.extents import exact
 from sdfg_mma.nodes.block import Block, Site, Storage, WaveBlock
-from sdfg_mma.product.extents import exact
 from sdfg_mma.product.tensor import Tensor
 
 
 def _offset(patch: Tensor) -> str:
-    return wide(sympy.Add(*(at * exact(step) for at, step in zip(patch.position({}), patch.desc.strides, strict=True))))
+    return in_64_bits(
+        sympy.Add(*(at * exact(step) for at, step in zip(patch.position({}), patch.desc.strides, strict=True)))
+    )
 
 
 def _patch(site: Site, connector: str) -> Tensor:
@@ -66,7 +68,10 @@ class PatchCopy(WaveBlock):
         places = dict(zip(order, ("_element % {}", "_element / {}"), strict=False))
         to, from_ = (
             " + ".join(
-                [name, *(f"({at.format(extents[order[0]])}) * {wide(patch.stride(i))}" for i, at in places.items())]
+                [
+                    name,
+                    *(f"({at.format(extents[order[0]])}) * {in_64_bits(patch.stride(i))}" for i, at in places.items()),
+                ]
             )
             for name, patch in (("_target", target), ("_source", source))
         )
@@ -90,7 +95,7 @@ class IndexLoad(Block):
         site.require(not _patch(site, "_indices").own_indices, "its memlet must name one element")
 
     def lower(self, site: Site) -> str:
-        index, extent = f"_indices[{_offset(_patch(site, '_indices'))}]", wide(self.extent)
+        index, extent = f"_indices[{_offset(_patch(site, '_indices'))}]", in_64_bits(self.extent)
         if self.extent == 0:
             return f"_result = {index};"
         return (

@@ -6,7 +6,7 @@ from dace import properties
 
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.codegen.labels import as_message, text_property
-from sdfg_mma.codegen.printing import wide
+from sdfg_mma.codegen.printing import in_64_bits
 from sdfg_mma.nodes.block import Site
 from sdfg_mma.nodes.host import HostBlock
 from sdfg_mma.product.product import Requirement
@@ -69,8 +69,8 @@ class ProductCheck(HostBlock):
             site.block_threads(multiple_of=1)
 
     def lower(self, site: Site) -> str:
-        tests = [(f"{wide(need.left)} == {wide(need.right)}", need.complaint) for need in self.requirements]
-        tests += [(f"{wide(extent)} <= {LARGEST_EXTENT}", TOO_LARGE) for extent in self.extents]
+        tests = [(f"{in_64_bits(need.left)} == {in_64_bits(need.right)}", need.complaint) for need in self.requirements]
+        tests += [(f"{in_64_bits(extent)} <= {LARGEST_EXTENT}", TOO_LARGE) for extent in self.extents]
         if not self.runs_on_host(site):
             return "\n".join(f"if (!({test})) __trap();" for test, _ in tests)
         subject = f"{as_message(self.subject)} (product {self.serial})"

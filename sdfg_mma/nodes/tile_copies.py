@@ -7,7 +7,7 @@ from dace import properties
 
 from sdfg_mma.arch.fragment_layout import LANE, ROWS
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
-from sdfg_mma.codegen.printing import loop, narrow, unrolled, wide
+from sdfg_mma.codegen.printing import in_32_bits, in_64_bits, loop, unrolled
 from sdfg_mma.nodes.addressing import POSITION, Addressing, MatrixBlock, declare_position
 from sdfg_mma.nodes.block import Site, Storage, WaveBlock
 from sdfg_mma.product.matrix import Pair
@@ -76,9 +76,11 @@ class TileLoad(_TileCopy):
         arguments, start, step = [target, f"&{memory.element}"], "", ""
         if shift != (0, 0):
             strides = memory.matrix.strides
-            first = " + ".join(f"{narrow(at)} * {wide(stride)}" for at, stride in zip(own, strides, strict=True))
+            first = " + ".join(
+                f"{in_32_bits(at)} * {in_64_bits(stride)}" for at, stride in zip(own, strides, strict=True)
+            )
             arguments[1], start = "_from", f"auto *_from = sdfg_mma::advanced(_matrix_corner, {first});"
-            step = f"_from = sdfg_mma::advanced(_from, {wide(shift[1 - axis] / _ROUND * strides[1 - axis])});"
+            step = f"_from = sdfg_mma::advanced(_from, {in_64_bits(shift[1 - axis] / _ROUND * strides[1 - axis])});"
         if any(self.clips):
             present = f"min(max({self.extent(axis)} - {POSITION[axis]}, 0), {width})" if self.clips[axis] else width
             size = f"{memory.matrix.dtype.bytes} * {present}"
@@ -98,8 +100,8 @@ class TileStore(_TileCopy):
         axis, width = _axis_and_width(shared)
         strides, threads = memory.matrix.strides, self.record.threads
         in_vectors = [
-            f"{wide(strides[axis])} == 1",
-            f"{wide(strides[1 - axis])} % {width} == 0",
+            f"{in_64_bits(strides[axis])} == 1",
+            f"{in_64_bits(strides[1 - axis])} % {width} == 0",
             f"reinterpret_cast<uintptr_t>(_matrix_corner) % {VECTOR_BYTES} == 0",
             *([f"{self.extent(axis)} % {width} == 0"] if self.clips[axis] else []),
         ]

@@ -6,11 +6,11 @@ from dace.symbolic import int_floor
 
 from sdfg_mma.arch.fragment_layout import ROWS
 from sdfg_mma.codegen.launch import TENSOR_MAP
-from sdfg_mma.codegen.printing import inline_ptx, narrow, placeholders, unrolled
+from sdfg_mma.codegen.printing import in_32_bits, inline_ptx, placeholders, unrolled
+from sdfg_mma.graph.extents import exact
 from sdfg_mma.nodes.addressing import Addressing, MatrixBlock
 from sdfg_mma.nodes.barriers import barrier_at
 from sdfg_mma.nodes.block import Block, Site, Storage
-from sdfg_mma.product.extents import exact
 
 _PANEL = sympy.Symbol("_panel", integer=True, nonnegative=True)
 
@@ -55,7 +55,7 @@ class _TmaCopy(MatrixBlock):
         offset = shared.unswizzled_offset(*((width * _PANEL, 0) if axis == ROWS else (0, width * _PANEL)))
         inputs = [*more, f'"r"(sdfg_mma::shared_address(_tile) + {offset})', '"l"(&_map)']
         places = {"tile": f"[%{len(more)}]", "box": f"[%{len(more) + 1}, {placeholders(len(inputs), len(box))}]"}
-        inputs += [f'"r"(int{narrow(coordinate)})' for coordinate in box]
+        inputs += [f'"r"(int{in_32_bits(coordinate)})' for coordinate in box]
         copy = inline_ptx(f"cp.async.bulk.tensor.{len(box)}d.{form.format(**places)};", [], inputs, ordered=True)
         return "\n".join([shared.declare(), unrolled(_PANEL, int(shared.matrix.shape[axis]) // width, copy)])
 
@@ -77,7 +77,7 @@ class TmaLoad(_TmaCopy):
         form, barrier = "shared::cluster.global.mbarrier::complete_tx::bytes", f'"r"({barrier_at(site)})'
         if self.receivers == 0:
             return self._each_box(site, form + " {tile}, {box}, [%0]", barrier)
-        receivers = f'"h"(uint16_t{narrow(self.receivers)})'
+        receivers = f'"h"(uint16_t{in_32_bits(self.receivers)})'
         return self._each_box(site, form + ".multicast::cluster {tile}, {box}, [%0], %1", barrier, receivers)
 
 

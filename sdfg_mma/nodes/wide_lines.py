@@ -11,7 +11,7 @@ import sympy
 
 from sdfg_mma.arch.fragment_layout import COLUMNS, LANE, ROWS
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
-from sdfg_mma.codegen.printing import unrolled, wide
+from sdfg_mma.codegen.printing import in_64_bits, unrolled
 from sdfg_mma.nodes.addressing import Addressing, declare_position
 from sdfg_mma.nodes.block import Storage
 from sdfg_mma.nodes.fragments import Fragments
@@ -44,8 +44,8 @@ class WideLines:
     def condition(self) -> str:
         matrix = self.memory.matrix
         tests = [
-            f"{wide(matrix.strides[COLUMNS])} == 1",
-            f"{wide(matrix.strides[ROWS])} % {self.width} == 0",
+            f"{in_64_bits(matrix.strides[COLUMNS])} == 1",
+            f"{in_64_bits(matrix.strides[ROWS])} % {self.width} == 0",
             f"reinterpret_cast<uintptr_t>(_matrix_corner) % {self.width * matrix.dtype.bytes} == 0",
             *([f"{self.block.extent(COLUMNS)} % {self.width} == 0"] if self.block.clip_columns else []),
         ]

@@ -8,9 +8,9 @@ from dace import data, nodes
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.errors import UnsupportedInKernel
-from sdfg_mma.product.extents import upper_bound
-from sdfg_mma.product.scopes import enclosing_map, root_container, root_of_access
-from sdfg_mma.product.uses import Uses
+from sdfg_mma.graph.extents import upper_bound
+from sdfg_mma.graph.scopes import enclosing_map, root_container, root_of_access
+from sdfg_mma.graph.uses import Uses
 
 Storage = dace.StorageType
 Accesses = Iterable[tuple[dace.SDFGState, nodes.AccessNode]]

@@ -4,7 +4,7 @@ import dace
 from dace import nodes
 
 from sdfg_mma.errors import MmaError
-from sdfg_mma.product.scopes import enclosing_maps
+from sdfg_mma.graph.scopes import enclosing_maps
 
 Storage = dace.StorageType
 _INTERPRETER = "__pystate"  # the container by which DaCe keeps callbacks in order

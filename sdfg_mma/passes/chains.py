@@ -8,14 +8,14 @@ from dace import nodes
 
 from sdfg_mma.errors import UnsupportedInKernel, UnsupportedProduct
 from sdfg_mma.expansions.chain import chain_graph
+from sdfg_mma.graph.scopes import in_kernel
 from sdfg_mma.nodes import ProductChain
 from sdfg_mma.passes.options import Options
-from sdfg_mma.passes.replacing import Campaign, blamed_on, check_on_host, replace_by_graph, take_turns
+from sdfg_mma.passes.replacing import ExpansionContext, blamed_on, check_on_host, replace_by_graph, take_turns
 from sdfg_mma.planning.chains import plan_chain
 from sdfg_mma.planning.tilings import remark_on
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.reading import edges_by_connector, read_chain
-from sdfg_mma.product.scopes import in_kernel
 from sdfg_mma.product.tensor import Tensor
 
 
@@ -43,7 +43,7 @@ class ChainExpansion:
                     raise UnsupportedProduct(f"{remark}; change its types, or drop `strict`")
         return cls(state, node, options)
 
-    def apply(self, campaign: Campaign) -> nodes.NestedSDFG:
+    def apply(self, context: ExpansionContext) -> nodes.NestedSDFG:
         arch, outer = self.options.arch, read_chain(self.state, self.node)
         take_turns(self.state, self.node)
         names = _inner_names(outer)
@@ -56,7 +56,7 @@ class ChainExpansion:
         body, checks = chain_graph(arch, chain, plan)
         for check, link in zip(checks, plan.links, strict=True):
             check.tilings, check.explanation = (link.tiling,), _explanation(plan.teams, plan.shared_bytes)
-            campaign.sign(check, link.work, self.node, [remark_on(arch, link.work, link.tiling)])
+            context.sign(check, link.work, self.node, [remark_on(arch, link.work, link.tiling)])
         ends = {f"_in_{n}": one for n, one in enumerate(chain.inputs)}
         ends |= {f"_out_{n}": one for n, one in enumerate(chain.outputs)}
         connectors = {edge: ends[name].name for name, edge in edges_by_connector(self.state, self.node).items()}

@@ -10,8 +10,8 @@ import numpy as np
 from dace import nodes
 
 from sdfg_mma.errors import MmaError
+from sdfg_mma.graph.extents import exact
 from sdfg_mma.nodes import Block
-from sdfg_mma.product.extents import exact
 
 
 def fix_symbols(sdfg: dace.SDFG, symbols: Any) -> None:

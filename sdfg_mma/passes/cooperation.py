@@ -16,22 +16,22 @@ from dace.sdfg import utils
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.errors import UnsupportedInKernel
+from sdfg_mma.graph.edits import CopyEnd, add_copy_map, enclose, point
+from sdfg_mma.graph.extents import unravel
+from sdfg_mma.graph.scopes import enclosing_maps, enclosing_nodes
 from sdfg_mma.nodes import Block, Synchronize
 from sdfg_mma.passes.block_memory import Accesses, check_shareable, share_containers
 from sdfg_mma.passes.copies import add_assignment, has_shape_of
-from sdfg_mma.product.extents import unravel
-from sdfg_mma.product.graph_edits import CopyEnd, add_copy_map, enclose, point
 from sdfg_mma.product.reading import is_product
-from sdfg_mma.product.scopes import enclosing_maps, enclosing_nodes
 from sdfg_mma.product.tensor import Tensor
 
 Schedule = dace.ScheduleType
 _ONCE, _THREADS = "mma_first_thread", "mma_threads"
 
 
-def check_enlistable(state: dace.SDFGState, node: nodes.Node, arch: GpuArch) -> None:
+def check_one_block_per_iteration(state: dace.SDFGState, node: nodes.Node, arch: GpuArch) -> None:
     """Raises UnsupportedInKernel unless the kernel around a product can be given to whole thread blocks."""
-    if _is_enlisted(state, node):
+    if _has_whole_block(state, node):
         return
     kernel_state, kernel = _kernel_around(state, node)
     for entry in itertools.takewhile(lambda outer: outer is not kernel, enclosing_maps(state, node)):
@@ -54,9 +54,9 @@ def check_enlistable(state: dace.SDFGState, node: nodes.Node, arch: GpuArch) -> 
     check_shareable(_between_steps(kernel_state, kernel), arch)
 
 
-def enlist_block(state: dace.SDFGState, node: nodes.Node, threads: int) -> sympy.Symbol:
+def one_block_per_iteration(state: dace.SDFGState, node: nodes.Node, threads: int) -> sympy.Symbol:
     """Lets a whole block of this many threads reach a product, and returns the thread's index there."""
-    if not _is_enlisted(state, node):
+    if not _has_whole_block(state, node):
         kernel_state, kernel = _kernel_around(state, node)
         kernel.map.gpu_block_size = None
         taken = {name for sdfg in kernel_state.sdfg.all_sdfgs_recursive() for name in (*sdfg.symbols, *sdfg.arrays)}
@@ -120,7 +120,7 @@ class _ThreadBlock:
         return enclose(state, first, last, _THREADS, {self.thread.name: everyone}, Schedule.GPU_ThreadBlock)
 
 
-def _is_enlisted(state: dace.SDFGState, node: nodes.Node) -> bool:
+def _has_whole_block(state: dace.SDFGState, node: nodes.Node) -> bool:
     """Whether it lies where `_ThreadBlock` leaves a product: in a map that only a block's first thread enters."""
     match [entry.map for entry in enclosing_maps(state, node)]:
         case [once, threads, *_] if threads.schedule == Schedule.GPU_ThreadBlock:

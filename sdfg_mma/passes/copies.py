@@ -9,10 +9,10 @@ from dace.libraries.standard import Reduce
 from dace.sdfg import utils
 
 from sdfg_mma.errors import MmaError
-from sdfg_mma.product.extents import provably_equal
-from sdfg_mma.product.graph_edits import CopyEnd, add_copy_map, point
+from sdfg_mma.graph.edits import CopyEnd, add_copy_map, point
+from sdfg_mma.graph.extents import provably_equal
+from sdfg_mma.graph.scopes import in_kernel, is_view, subset_in
 from sdfg_mma.product.reading import is_product
-from sdfg_mma.product.scopes import in_kernel, is_view, subset_in
 from sdfg_mma.product.tensor import Tensor
 
 _COMPUTING = tuple(f"dace.libraries.{name}." for name in ("blas", "fft", "linalg", "standard"))

@@ -7,7 +7,7 @@ import sympy
 from dace.symbolic import int_floor, symstr
 
 from sdfg_mma.arch.types import is_integer
-from sdfg_mma.product.extents import exact
+from sdfg_mma.graph.extents import exact
 
 _INTEGRAL = {"Min", "Max", "min", "max", "int_floor"}
 

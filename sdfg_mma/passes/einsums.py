@@ -12,14 +12,14 @@ from dace.libraries import blas
 from sdfg_mma.arch.types import common_type, is_element_type
 from sdfg_mma.errors import UnsupportedInKernel, UnsupportedProduct
 from sdfg_mma.expansions.builder import as_argument
+from sdfg_mma.graph.extents import range_length, upper_bound
+from sdfg_mma.graph.scopes import in_kernel, root_container
 from sdfg_mma.nodes import ProductChain
 from sdfg_mma.passes.chains import ChainExpansion
 from sdfg_mma.passes.expansion import Expansion
 from sdfg_mma.passes.options import Options
-from sdfg_mma.passes.replacing import Campaign, blamed_on, keep_implicit_addend, replace_by_graph
-from sdfg_mma.product.extents import range_length, upper_bound
+from sdfg_mma.passes.replacing import ExpansionContext, blamed_on, keep_implicit_addend, replace_by_graph
 from sdfg_mma.product.notation import einsum_words
-from sdfg_mma.product.scopes import in_kernel, root_container
 
 _UNKNOWN_EXTENT = 100  # only orders the chain
 
@@ -30,13 +30,13 @@ class EinsumExpansion:
     node: blas.Einsum
     options: Options
 
-    def apply(self, campaign: Campaign) -> nodes.NestedSDFG:
+    def apply(self, context: ExpansionContext) -> nodes.NestedSDFG:
         keep_implicit_addend(self.state, self.node)
         chain, connectors = _chain(self.state, self.node)
         nested = replace_by_graph(self.state, self.node, chain, connectors, {})
         for link in _decide_links(chain, self.options):
-            campaign.notes[link.node] = campaign.notes.get(self.node, [])
-            link.apply(campaign)
+            context.notes[link.node] = context.notes.get(self.node, [])
+            link.apply(context)
         return nested
 
 

@@ -18,15 +18,15 @@ from sdfg_mma.fusion.epilogues import fuse_epilogue
 from sdfg_mma.fusion.prologues import fuse_prologue
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.transformations import arch_property, fusing
+from sdfg_mma.graph.scopes import enclosing_nodes
 from sdfg_mma.nodes import Synchronize
 from sdfg_mma.passes.einsums import Decision, decide
 from sdfg_mma.passes.numpy_rules import follow_numpy
 from sdfg_mma.passes.offload import is_on_gpu
 from sdfg_mma.passes.options import Options
-from sdfg_mma.passes.replacing import Campaign
+from sdfg_mma.passes.replacing import ExpansionContext
 from sdfg_mma.product.fused import IMPLEMENTATION
 from sdfg_mma.product.reading import PRODUCT_NODES, is_product
-from sdfg_mma.product.scopes import enclosing_nodes
 
 
 def _hint_property(description: str) -> properties.Property:
@@ -139,7 +139,7 @@ class _Specialize(SpecializeMatMul):
 
 
 def _applied(decision: Decision) -> nodes.NestedSDFG:
-    nested = decision.apply(Campaign(decision.state.sdfg))
+    nested = decision.apply(ExpansionContext(decision.state.sdfg))
     decision.state.sdfg.reset_cfg_list()
     follow_numpy(nested.sdfg)
     return nested

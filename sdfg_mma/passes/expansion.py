@@ -13,11 +13,12 @@ from sdfg_mma.expansions.adapters import adapted
 from sdfg_mma.expansions.builder import as_argument
 from sdfg_mma.expansions.dispatch import block_graph, host_graph
 from sdfg_mma.expansions.plan import Plan
+from sdfg_mma.graph.scopes import in_kernel
 from sdfg_mma.nodes import FusedProduct
 from sdfg_mma.passes import cooperation
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.replacing import (
-    Campaign,
+    ExpansionContext,
     blamed_on,
     check_on_host,
     checks_in,
@@ -28,13 +29,12 @@ from sdfg_mma.passes.replacing import (
 from sdfg_mma.passes.slices import bypass_slices
 from sdfg_mma.planning.tilings import fitted_tiling, legal_tilings, remark_on
 from sdfg_mma.planning.variants import choose_variants
+from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.flattening import Flattened, flatten
 from sdfg_mma.product.overlap import clash_in
 from sdfg_mma.product.product import Product, open_requirements
 from sdfg_mma.product.reading import edges_by_role, read_contraction
-from sdfg_mma.product.scopes import in_kernel
 from sdfg_mma.product.temporaries import widening_of
-from sdfg_mma.product.tensor import Contraction
 
 
 @dataclass(frozen=True)
@@ -59,20 +59,20 @@ class Expansion:
         open_requirements(node.label, flat.product.requirements)
         return cls(state, node, options, tiling)
 
-    def apply(self, campaign: Campaign) -> nodes.NestedSDFG:
+    def apply(self, context: ExpansionContext) -> nodes.NestedSDFG:
         state, node, arch, remarks = self.state, self.node, self.options.arch, []
         if not isinstance(node, FusedProduct):
             bypass_slices(state, node)
         if read_contraction(state, node).addend is None:
-            uses = campaign.uses(state.sdfg)
+            uses = context.uses(state.sdfg)
             if widening := widening_of(state, node, self.tiling.instruction.accumulator_type, uses):
                 widening.apply(uses)
                 remarks.append(widening.remark)
         keep_implicit_addend(state, node)
         if inside := in_kernel(state, node):
-            thread = cooperation.enlist_block(state, node, self.tiling.threads)
+            thread = cooperation.one_block_per_iteration(state, node, self.tiling.threads)
             remarks.append("inside a GPU map")
-            campaign.uses.cache_clear()
+            context.uses.cache_clear()
         else:
             take_turns(state, node)
         flat = _read(state, node)
@@ -88,7 +88,7 @@ class Expansion:
             for role, triangle in zip(("the left factor", "the right factor"), flat.contraction.triangles, strict=True)
             if triangle
         ]
-        campaign.sign(
+        context.sign(
             check, flat.contraction, node, [remark_on(arch, flat.product, plan.tiling), *remarks, *flat.remarks]
         )
         return self._replace_node(flat.contraction, adapted(flat, body), {thread_symbol: thread} if inside else {})
@@ -115,7 +115,7 @@ def _check_in_kernel(state: dace.SDFGState, node: nodes.LibraryNode, flat: Flatt
         raise UnsupportedInKernel("inside a kernel its result may not overlap an input; write it to a temporary first")
     if flat.copies_before:
         raise UnsupportedInKernel("inside a kernel its summed indices must lie together; transpose the operand first")
-    cooperation.check_enlistable(state, node, options.arch)
+    cooperation.check_one_block_per_iteration(state, node, options.arch)
 
 
 def _tiling(product: Product, options: Options, in_kernel: bool) -> MmaTiling:

@@ -6,9 +6,9 @@ from dace import nodes, subsets
 from dace.sdfg import infer_types
 from dace.sdfg.scope import is_devicelevel_gpu
 
+from sdfg_mma.graph.edits import enclose
+from sdfg_mma.graph.extents import exact, range_length
 from sdfg_mma.passes.ranges import name_tangled_bounds
-from sdfg_mma.product.extents import exact, range_length
-from sdfg_mma.product.graph_edits import enclose
 
 _LONGEST_SIDE = 65535
 

@@ -13,6 +13,7 @@ from sdfg_mma.codegen.labels import make_labels_identifiers, make_library_labels
 from sdfg_mma.errors import MmaError, UnsupportedProduct
 from sdfg_mma.fusion.batches import Batching
 from sdfg_mma.fusion.fuse import Notes, fuse
+from sdfg_mma.graph.scopes import in_program_order
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.passes.constants import substitute_constants
 from sdfg_mma.passes.copies import repair_copies
@@ -24,12 +25,11 @@ from sdfg_mma.passes.offload import communicates_on_host, needs_offload, offload
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.ranges import run_maps_forwards
 from sdfg_mma.passes.repairs import repair_views
-from sdfg_mma.passes.replacing import Campaign
+from sdfg_mma.passes.replacing import ExpansionContext
 from sdfg_mma.passes.report import Report, ReportEntry
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.fused import IMPLEMENTATION
 from sdfg_mma.product.reading import is_ours, is_product
-from sdfg_mma.product.scopes import in_program_order
 
 
 def optimize(sdfg: dace.SDFG, arch: ArchLike = None, **options: Any) -> Report:
@@ -91,9 +91,9 @@ def fuse_products(sdfg: dace.SDFG, options: Options) -> Notes:
 
 def expand_products(sdfg: dace.SDFG, options: Options, notes: Notes) -> Report:
     """Expands what can be, in a graph that is already on the GPU."""
-    (expansions, reasons), campaign = _decide(sdfg, options), Campaign(sdfg, notes)
+    (expansions, reasons), context = _decide(sdfg, options), ExpansionContext(sdfg, notes)
     for expansion in expansions:
-        expansion.apply(campaign)
+        expansion.apply(context)
     sdfg.reset_cfg_list()
     repair_copies(sdfg)
     follow_numpy(sdfg)

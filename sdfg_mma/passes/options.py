@@ -11,12 +11,12 @@ from sdfg_mma.arch.instructions import scalar
 from sdfg_mma.arch.integers import positive_integer, positive_integers
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import MmaError
-from sdfg_mma.planning.tilings import Wishes
+from sdfg_mma.planning.tilings import Constraints
 from sdfg_mma.planning.winners import Winners
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Wishes):
+class Options(Constraints):
     """See docs/api.md. What is wrong whatever the graph is refused here."""
 
     arch: GpuArch

@@ -5,7 +5,7 @@ import sympy
 from dace import nodes, subsets
 from dace.symbolic import symstr
 
-from sdfg_mma.product.extents import exact, forwards, symbols_of
+from sdfg_mma.graph.extents import exact, forwards, symbols_of
 
 
 def run_maps_forwards(sdfg: dace.SDFG) -> None:

@@ -9,11 +9,11 @@ from dace import data, nodes
 from dace.libraries.standard import Reduce
 from dace.sdfg import utils
 
+from sdfg_mma.graph.extents import provably_equal
+from sdfg_mma.graph.scopes import is_view, subset_in
 from sdfg_mma.passes.copies import add_assignment, has_shape_of, lined_up
-from sdfg_mma.product.extents import provably_equal
 from sdfg_mma.product.fused import FusedNode
 from sdfg_mma.product.reading import is_product, result_type
-from sdfg_mma.product.scopes import is_view, subset_in
 from sdfg_mma.product.tensor import Tensor
 
 

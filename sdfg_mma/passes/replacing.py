@@ -10,17 +10,18 @@ from dace import nodes
 
 from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.errors import MmaError, UnsupportedProduct
+from sdfg_mma.graph.scopes import enclosing_maps
+from sdfg_mma.graph.uses import Uses
 from sdfg_mma.nodes import ProductCheck
+from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.flattening import HOST_STORAGES
-from sdfg_mma.product.scopes import enclosing_maps
-from sdfg_mma.product.tensor import Contraction, Tensor
-from sdfg_mma.product.uses import Uses
+from sdfg_mma.product.tensor import Tensor
 from sdfg_mma.tables import legible
 
 Schedule = dace.ScheduleType
 
 
-class Campaign:
+class ExpansionContext:
     """What the expansions in one graph share, so that none of them has to sweep it."""
 
     def __init__(self, sdfg: dace.SDFG, notes: dict[nodes.Node, list[str]] | None = None) -> None:

@@ -9,9 +9,9 @@ import dace
 from dace import data, nodes, subsets
 from dace.sdfg import utils
 
-from sdfg_mma.product.extents import exact, provably_equal, range_length
+from sdfg_mma.graph.extents import exact, provably_equal, range_length
+from sdfg_mma.graph.scopes import is_view, subset_in
 from sdfg_mma.product.reading import OperandEdges, result_type
-from sdfg_mma.product.scopes import is_view, subset_in
 
 
 def bypass_slices(state: dace.SDFGState, node: nodes.LibraryNode) -> None:

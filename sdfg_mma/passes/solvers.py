@@ -9,7 +9,7 @@ from dace.libraries.linalg import Cholesky, Inv, Solve
 
 from sdfg_mma.codegen.guards import guard_code, place_guards
 from sdfg_mma.errors import MmaError
-from sdfg_mma.product.graph_edits import CopyEnd, add_copy_map, point
+from sdfg_mma.graph.edits import CopyEnd, add_copy_map, point
 from sdfg_mma.product.tensor import Tensor
 
 CUSOLVER = "cuSolverDn"

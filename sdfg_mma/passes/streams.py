@@ -8,7 +8,7 @@ from dace.sdfg.scope import is_devicelevel_gpu
 
 from sdfg_mma.codegen.environments import MmaHost
 from sdfg_mma.codegen.memory import BORROWED_KEY
-from sdfg_mma.product.scopes import enclosing_maps
+from sdfg_mma.graph.scopes import enclosing_maps
 
 Lifetime, Schedule, Storage = dace.AllocationLifetime, dace.ScheduleType, dace.StorageType
 

@@ -10,9 +10,9 @@ import dace
 import sympy
 
 from sdfg_mma.arch.types import is_integer
+from sdfg_mma.graph.extents import exact, substitute, symbols_of
 from sdfg_mma.nodes import Block
 from sdfg_mma.passes.names import rename_everywhere
-from sdfg_mma.product.extents import exact, substitute, symbols_of
 
 _MOST_IN_32_BITS = 2**31 - 2**17  # a stride over the grid must not overflow either
 _COUNTER = re.compile(r"^(\s*for \()(?:int|auto)( \w+ = [^;]*; \w+ < [^;]*; \w+ \+= [^;]*\) \{)$", re.MULTILINE)

@@ -5,7 +5,7 @@ import enum
 from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.arch.tiling import MmaTiling
-from sdfg_mma.product.extents import exact, provably_multiple
+from sdfg_mma.graph.extents import exact, provably_multiple
 from sdfg_mma.product.forms import Formed, Nibbles
 from sdfg_mma.product.layout import may_be_one
 from sdfg_mma.product.matrix import Matrix

@@ -19,9 +19,9 @@ from sdfg_mma.arch.types import (
     significant_bits,
 )
 from sdfg_mma.errors import MmaError, UnsupportedProduct
-from sdfg_mma.product.extents import symbols_of
+from sdfg_mma.graph.extents import symbols_of
+from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.product import Product
-from sdfg_mma.product.tensor import Contraction
 
 _FOR_COMPLEX = (dace.bfloat16, dace.float32, dace.float64)
 
@@ -40,16 +40,16 @@ class Arithmetic:
             if not is_element_type(matrix.desc.dtype):
                 raise UnsupportedProduct(f"{matrix.name} holds {matrix.dtype}; use a plain number type")
         sums = common_type(product.a.dtype, product.b.dtype, *filter(None, [product.accumulator_type]))
-        wishes = [product.addend.dtype] if product.addend else []
+        wanted = [product.addend.dtype] if product.addend else []
         for factor in (product.alpha, product.beta, *product.scales):
             types = [product.symbol_types.get(name, own) for name, own in symbols_of([factor]).items()]
             if any(map(is_complex, types)) or (factor.is_number and not factor.is_real):
-                wishes.append(dace.complex64)
+                wanted.append(dace.complex64)
             elif is_integer(sums) and not (factor.is_integer and all(map(is_integer, types))):
-                wishes.append(dace.float64)
-        for wish in wishes:
-            if not (is_integer(sums) and is_integer(wish) and wish.bytes <= sums.bytes):  # those wrap alike
-                sums = common_type(sums, wish)
+                wanted.append(dace.float64)
+        for dtype in wanted:
+            if not (is_integer(sums) and is_integer(dtype) and dtype.bytes <= sums.bytes):  # those wrap alike
+                sums = common_type(sums, dtype)
         if is_complex(sums) and not is_complex(result := product.result_type):
             raise UnsupportedProduct(f"a complex product does not fit {result.to_string()}; make that complex")
         return cls(product.a.dtype, product.b.dtype, sums)

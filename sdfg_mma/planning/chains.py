@@ -16,7 +16,8 @@ from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.product.chain import Chain
-from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.contraction import Contraction
+from sdfg_mma.product.tensor import Tensor
 
 LONGEST_SIDE = 128
 _WAVES, _FEWEST_TEAMS, _TEAM_WAVES = 12, 4, 4

@@ -135,7 +135,7 @@ def _issue_cycles(arch: GpuArch, tiling: MmaTiling) -> int:
     if instruction.reads_shared_memory:  # each instruction reads its own operands
         lines = math.prod(tiling.wave_tile) * (instruction.m + instruction.n) * len(tiling.terms)
     else:
-        lines = (rows * tiling.planes[0] + columns * tiling.planes[1]) * tiling.is_tuned
+        lines = (rows * tiling.planes[0] + columns * tiling.planes[1]) * tiling.is_staged
     return max(multiplying, tiling.tile_waves * lines * tiling.line_bytes // _SHARED_RATE)
 
 

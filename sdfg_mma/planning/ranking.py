@@ -7,7 +7,7 @@ from typing import Any
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.planning.cost import Estimate, Size, best_estimate
-from sdfg_mma.planning.tilings import LARGE, Wishes, legal_tilings, likely
+from sdfg_mma.planning.tilings import LARGE, Constraints, legal_tilings, likely
 from sdfg_mma.product.product import Product
 from sdfg_mma.tables import Rows, as_html_table, as_table
 
@@ -60,11 +60,11 @@ def size_of(arch: GpuArch, product: Product, probe: Probe = LARGE_PROBE) -> Size
     return Size(m, n, k, count, int((a * m + b * n) * k), arch.sm_count, product.result_type.bytes)
 
 
-def rank(arch: GpuArch, product: Product, wishes: Wishes, *, only_direct: bool = False) -> Ranking:
+def rank(arch: GpuArch, product: Product, constraints: Constraints, *, only_direct: bool = False) -> Ranking:
     """Symbolic sizes are taken to be large."""
-    return Ranking(arch, legal_tilings(arch, product, wishes, only_direct=only_direct), size_of(arch, product))
+    return Ranking(arch, legal_tilings(arch, product, constraints, only_direct=only_direct), size_of(arch, product))
 
 
 def direct_tiling(arch: GpuArch, product: Product, precision: str = "full") -> MmaTiling:
     """Serves any sizes and strides."""
-    return rank(arch, product, Wishes(precision=precision), only_direct=True).tilings[0]
+    return rank(arch, product, Constraints(precision=precision), only_direct=True).tilings[0]

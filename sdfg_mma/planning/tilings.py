@@ -13,11 +13,11 @@ from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.arch.tiling import PIPELINED, SYMMETRIC, VECTOR, MmaTiling
 from sdfg_mma.arch.types import is_complex
 from sdfg_mma.errors import MmaError
+from sdfg_mma.graph.extents import upper_bound
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.planning.cost import MOST_PARTS
-from sdfg_mma.product.extents import upper_bound
+from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.product import Product
-from sdfg_mma.product.tensor import Contraction
 
 FEW = 4  # rows or columns of a result that a bandwidth-bound kernel serves better than tensor cores
 LARGE = 8192  # what a symbolic size is taken to be
@@ -35,7 +35,7 @@ _SYMMETRIC_SIDE, _SYMMETRIC_WARPS, _LINE_LANES = 128, 8, 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wishes:
+class Constraints:
     """What narrows the choice."""
 
     block_size_hint: tuple[int, int, int] | None = None
@@ -56,39 +56,47 @@ class Wishes:
         return not (self.has_hints or self.strict)
 
 
-def legal_tilings(arch: GpuArch, product: Product, wishes: Wishes, *, only_direct: bool = False) -> list[MmaTiling]:
-    """Those of the fastest kind of instruction that honours the wishes. They read the same packed operands."""
+def legal_tilings(
+    arch: GpuArch, product: Product, constraints: Constraints, *, only_direct: bool = False
+) -> list[MmaTiling]:
+    """Those of the fastest kind of instruction that honours the constraints. They read the same packed operands."""
     m, n = likely(product.m), likely(product.n)
-    if min(m, n) <= FEW and wishes.allow_vector_loop and not only_direct:
+    if min(m, n) <= FEW and constraints.allow_vector_loop and not only_direct:
         if product.is_symmetric_times_vector:
             return [symmetric_tiling(product)]
         return [vector_tiling(product, "A" if n <= m else "B")]
-    own = Wishes(**{field.name: getattr(wishes, field.name) for field in dataclasses.fields(Wishes)})
+    own = Constraints(**{field.name: getattr(constraints, field.name) for field in dataclasses.fields(Constraints)})
     return _matrix_tilings(arch, Arithmetic.of(product), own, only_direct)
 
 
 @functools.cache
-def _matrix_tilings(arch: GpuArch, arithmetic: Arithmetic, wishes: Wishes, only_direct: bool) -> list[MmaTiling]:
-    instructions = arithmetic.instructions(arch, wishes.precision)
-    if wishes.block_size_hint is not None:
+def _matrix_tilings(
+    arch: GpuArch, arithmetic: Arithmetic, constraints: Constraints, only_direct: bool
+) -> list[MmaTiling]:
+    instructions = arithmetic.instructions(arch, constraints.precision)
+    if constraints.block_size_hint is not None:
         shapes = ", ".join(dict.fromkeys(str(one.shape) for one in instructions))
-        instructions = [one for one in instructions if one.shape == wishes.block_size_hint]
+        instructions = [one for one in instructions if one.shape == constraints.block_size_hint]
         if not instructions:
-            raise MmaError(f"{arch} has no {arithmetic} instruction of shape {wishes.block_size_hint}: use {shapes}.")
+            raise MmaError(
+                f"{arch} has no {arithmetic} instruction of shape {constraints.block_size_hint}: use {shapes}."
+            )
     elif instructions[0].tensor_cores:
         instructions.pop()
     refusal: Any = "inside a kernel only warp-level instructions serve"
     for _, family in itertools.groupby(instructions, key=lambda one: (one.threads, one.k, one.input_type, one.b_type)):
         legal = []
         for tiling in itertools.chain.from_iterable(_candidates(one, only_direct) for one in family):
-            tiling = dataclasses.replace(arithmetic.fitted(tiling), wave_tile=wishes.wave_tile_hint or tiling.wave_tile)
+            tiling = dataclasses.replace(
+                arithmetic.fitted(tiling), wave_tile=constraints.wave_tile_hint or tiling.wave_tile
+            )
             try:
                 legal.append(_as_deep_as_fits(arch, tiling))
             except MmaError as error:
                 refusal = error
         if legal:
             return list(dict.fromkeys(legal))
-    hints = f"block_size_hint={wishes.block_size_hint} and wave_tile_hint={wishes.wave_tile_hint}"
+    hints = f"block_size_hint={constraints.block_size_hint} and wave_tile_hint={constraints.wave_tile_hint}"
     raise MmaError(f"No tiling honours {hints}: change or drop the hints. Last tried: {refusal}")
 
 

@@ -9,7 +9,7 @@ from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.planning.cost import Size, best_estimate, estimate, parts_that_fill, parts_that_fit
 from sdfg_mma.planning.formulas import Formula, Number
 from sdfg_mma.planning.ranking import LARGE_PROBE, Ranking, size_of
-from sdfg_mma.planning.tilings import FEW, LARGE, Wishes, legal_tilings, vector_tiling
+from sdfg_mma.planning.tilings import FEW, LARGE, Constraints, legal_tilings, vector_tiling
 from sdfg_mma.planning.winners import SizeClass, Winners, size_class, types_and_layout
 from sdfg_mma.product.product import Product
 
@@ -36,10 +36,10 @@ class Variants:
     explanation: str = "The tiling was given."
 
 
-def choose_variants(arch: GpuArch, product: Product, wishes: Wishes, winners: Winners) -> Variants:
-    legal, sizes = legal_tilings(arch, product, wishes), [size_of(arch, product, probe) for probe in _PROBES]
-    sizes = list(dict.fromkeys(sizes[:1] if wishes.has_hints else sizes))
-    measured = {} if wishes.has_hints else _applicable(product, wishes, winners, legal)
+def choose_variants(arch: GpuArch, product: Product, constraints: Constraints, winners: Winners) -> Variants:
+    legal, sizes = legal_tilings(arch, product, constraints), [size_of(arch, product, probe) for probe in _PROBES]
+    sizes = list(dict.fromkeys(sizes[:1] if constraints.has_hints else sizes))
+    measured = {} if constraints.has_hints else _applicable(product, constraints, winners, legal)
     rule = _Rule(arch, product.result_type.bytes)
     is_constant = all(extent.is_number for extent in _extents(product))
     if not (is_constant and measured):
@@ -50,7 +50,7 @@ def choose_variants(arch: GpuArch, product: Product, wishes: Wishes, winners: Wi
     for bounds, tiling in measured.items():
         rule.prescribe(tiling, bounds)
         explanations.insert(0, "Measured to be fastest up to {} x {} x {}, {} times: {}".format(*bounds, tiling))
-    if wishes.allow_vector_loop and legal[0].is_tuned:
+    if constraints.allow_vector_loop and legal[0].is_staged:
         for role, name, few in (("B", "m", product.m), ("A", "n", product.n)):
             if not few.is_number:
                 rule.offer_only(vector_tiling(product, role), where=f"_{name} <= {FEW}")
@@ -63,11 +63,14 @@ def _extents(product: Product) -> tuple:
 
 
 def _applicable(
-    product: Product, wishes: Wishes, winners: Winners, legal: list[MmaTiling]
+    product: Product, constraints: Constraints, winners: Winners, legal: list[MmaTiling]
 ) -> dict[SizeClass, MmaTiling]:
     """Those that a call might fall under, and that read the same packed operands as the model's tilings."""
     known = [size_class(int(extent))[0] if extent.is_number else None for extent in _extents(product)]
-    kind, instructions = types_and_layout(product, wishes.precision), {(one.instruction, one.planes) for one in legal}
+    kind, instructions = (
+        types_and_layout(product, constraints.precision),
+        {(one.instruction, one.planes) for one in legal},
+    )
     return {
         bounds: tiling
         for (types, layout, bounds), tiling in sorted(winners.items(), key=lambda entry: entry[0])

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import dace
 import sympy
 
-from sdfg_mma.product.extents import symbols_of
-from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.graph.extents import symbols_of
+from sdfg_mma.product.contraction import Contraction
+from sdfg_mma.product.tensor import Tensor
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import dace
 import sympy
 
-from sdfg_mma.product.extents import substitute, symbols_of
+from sdfg_mma.graph.extents import substitute, symbols_of
 
 PRODUCT = 0  # an epilogue's first value: the product, rounded to the type of its temporary
 _POSITION = "_at_"

@@ -10,13 +10,14 @@ import dace
 import sympy
 from dace import data
 
+from sdfg_mma.graph.extents import exact, symbols_of
+from sdfg_mma.product.contraction import Contraction, is_result
 from sdfg_mma.product.elementwise import Elementwise, position
-from sdfg_mma.product.extents import exact, symbols_of
 from sdfg_mma.product.forms import SQUARE, Formed
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Batch, Matrix
 from sdfg_mma.product.product import Product, Requirement
-from sdfg_mma.product.tensor import Contraction, Tensor, is_result
+from sdfg_mma.product.tensor import Tensor
 
 Storage = dace.StorageType
 HOST_STORAGES = (Storage.Default, Storage.CPU_Heap, Storage.CPU_Pinned, Storage.CPU_ThreadLocal, Storage.Register)

@@ -10,7 +10,7 @@ import sympy
 from dace.symbolic import int_ceil
 
 from sdfg_mma.arch.types import INT4, UINT4
-from sdfg_mma.product.extents import exact, substitute
+from sdfg_mma.graph.extents import exact, substitute
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Clips, Matrix, Pair
 

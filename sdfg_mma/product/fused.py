@@ -11,12 +11,13 @@ import sympy
 from dace import data, properties
 
 from sdfg_mma.errors import UnsupportedProduct
+from sdfg_mma.graph.extents import exact, symbols_of
 from sdfg_mma.product.chain import Chain
+from sdfg_mma.product.contraction import UNSCALED, Contraction
 from sdfg_mma.product.elementwise import Elementwise, Step, position
-from sdfg_mma.product.extents import exact, symbols_of
 from sdfg_mma.product.forms import Triangle
 from sdfg_mma.product.saved_node import SavedByPublicName
-from sdfg_mma.product.tensor import UNSCALED, Contraction, Tensor
+from sdfg_mma.product.tensor import Tensor
 
 IMPLEMENTATION = "MMA"
 FORMATS = 1, 2  # the second has scales, and is written only where they are needed

@@ -9,7 +9,7 @@ import sympy
 
 from sdfg_mma.arch.fragment_layout import COLUMNS, ROWS
 from sdfg_mma.errors import MmaError
-from sdfg_mma.product.extents import exact
+from sdfg_mma.graph.extents import exact
 
 
 @dataclass(frozen=True, init=False)

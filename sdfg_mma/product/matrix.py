@@ -11,7 +11,7 @@ from dace import data, subsets
 
 from sdfg_mma.arch.swizzle import VECTOR_BYTES, SwizzledTile
 from sdfg_mma.errors import MmaError
-from sdfg_mma.product.extents import Extent, exact, range_length, substitute, symbols_of
+from sdfg_mma.graph.extents import Extent, exact, range_length, substitute, symbols_of
 from sdfg_mma.product.layout import TensorLayout
 
 SWIZZLE_KEY, ATOM_KEY = "swizzle", "swizzle_atom"  # in the `location` of a shared-memory container

@@ -10,7 +10,7 @@ from dace.libraries import blas
 from dace.libraries.linalg import TensorDot
 
 from sdfg_mma.errors import UnsupportedProduct
-from sdfg_mma.product.extents import canonical
+from sdfg_mma.graph.extents import canonical
 from sdfg_mma.product.structured import StructuredProduct
 from sdfg_mma.product.tensor import Indices
 

@@ -4,8 +4,9 @@ import itertools
 
 from dace import data, subsets
 
-from sdfg_mma.product.extents import canonical
-from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.graph.extents import canonical
+from sdfg_mma.product.contraction import Contraction
+from sdfg_mma.product.tensor import Tensor
 
 
 def may_overlap(one: Tensor, other: Tensor) -> bool:

@@ -9,11 +9,11 @@ import sympy
 
 from sdfg_mma.arch.terms import Flags
 from sdfg_mma.errors import MmaError
+from sdfg_mma.graph.extents import Extent, canonical, exact, symbols_of
+from sdfg_mma.product.contraction import UNSCALED, Scales
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Operand
-from sdfg_mma.product.extents import Extent, canonical, exact, symbols_of
 from sdfg_mma.product.forms import triangle_of
 from sdfg_mma.product.matrix import Batch, Matrix
-from sdfg_mma.product.tensor import UNSCALED, Scales
 
 NOT_SQUARE = "its triangular or symmetric matrix is not square; pass one with equal sides"
 

@@ -14,14 +14,15 @@ from dace.sdfg import utils
 
 from sdfg_mma.arch.types import is_element_type
 from sdfg_mma.errors import MmaError, UnsupportedProduct
+from sdfg_mma.graph.extents import exact, provably_equal, range_length
+from sdfg_mma.graph.scopes import access_of, in_kernel, root_of_access, subset_in
 from sdfg_mma.product.chain import Chain
-from sdfg_mma.product.extents import exact, provably_equal, range_length
+from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.forms import SQUARE
 from sdfg_mma.product.fused import IMPLEMENTATION, Connected, FusedProduct, ProductChain
 from sdfg_mma.product.notation import indices_of
-from sdfg_mma.product.scopes import access_of, in_kernel, root_of_access, subset_in
 from sdfg_mma.product.structured import StructuredProduct, Symm, Symv, Trmm
-from sdfg_mma.product.tensor import Contraction, Tensor
+from sdfg_mma.product.tensor import Tensor
 
 _FACTOR_CONNECTORS = {
     MatMul: ("_a", "_b"),

@@ -8,7 +8,7 @@ import sympy
 from dace import properties
 
 from sdfg_mma.errors import MmaError
-from sdfg_mma.product.extents import exact
+from sdfg_mma.graph.extents import exact
 from sdfg_mma.product.forms import Triangle
 from sdfg_mma.product.saved_node import SavedByPublicName
 

@@ -6,9 +6,9 @@ import dace
 from dace import data, nodes
 
 from sdfg_mma.arch.types import is_integer
+from sdfg_mma.graph.uses import Uses
 from sdfg_mma.product.fused import FusedNode
 from sdfg_mma.product.reading import OperandEdges
-from sdfg_mma.product.uses import Uses
 
 
 @dataclass(frozen=True)

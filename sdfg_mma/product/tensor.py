@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +10,10 @@ import dace
 import sympy
 from dace import data, subsets
 
-from sdfg_mma.arch.terms import Flags
-from sdfg_mma.product.elementwise import PRODUCT, Elementwise
-from sdfg_mma.product.extents import Extent, canonical, exact, provably_equal, range_length, substitute, symbols_of
-from sdfg_mma.product.forms import Triangle
-from sdfg_mma.product.graph_edits import point
+from sdfg_mma.graph.edits import point
+from sdfg_mma.graph.extents import Extent, canonical, exact, provably_equal, range_length, substitute
 
 Indices = tuple[str | None, ...]  # None for a dimension of extent 1 that no index runs over
-
-Scales = tuple[sympy.Expr, sympy.Expr]
-UNSCALED: Scales = sympy.S.One, sympy.S.One
 
 
 @dataclass(frozen=True)
@@ -134,88 +127,3 @@ def _canonical(ranges: tuple) -> tuple:
     return tuple(
         (canonical(start), canonical(n), 1 if n == 1 else canonical(step)) for start, n, step in _measured(ranges)
     )
-
-
-@dataclass(frozen=True)
-class Contraction:
-    """y = alpha * a * b + beta * addend, summed over the indices that y lacks.
-
-    With an epilogue, that value is rounded and goes there instead; y is then the first of what the epilogue stores.
-    """
-
-    label: str
-    a: Tensor
-    b: Tensor
-    y: Tensor
-    addend: Tensor | None
-    alpha: sympy.Expr
-    beta: sympy.Expr
-    accumulator_type: dace.typeclass | None
-    debuginfo: dace.DebugInfo | None
-    symbol_types: dict[str, dace.typeclass]
-    epilogue: Elementwise | None = None
-    fused: tuple[str, ...] = ()  # what has moved into it
-    remarks: tuple[str, ...] = ()
-    conjugated: Flags = (False, False)
-    triangles: tuple[Triangle | None, Triangle | None] = (None, None)  # of a along (SQUARE, k), of b along (k, SQUARE)
-    scales: Scales = UNSCALED  # of a and of b. Unlike alpha they count as applied first, and a zero keeps a NaN
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        """By role."""
-        own = {"a": self.a, "b": self.b, "y": self.y} | ({"addend": self.addend} if self.addend else {})
-        return own | (self.epilogue.operands if self.epilogue else {})
-
-    @property
-    def sources(self) -> dict[str, Tensor]:
-        return {role: tensor for role, tensor in self.tensors.items() if not is_result(role)}
-
-    @property
-    def results(self) -> list[Tensor]:
-        return [tensor for role, tensor in self.tensors.items() if is_result(role)]
-
-    @property
-    def result_type(self) -> dace.typeclass:
-        """What the sums are rounded to."""
-        return self.epilogue.types[PRODUCT] if self.epilogue else self.y.dtype
-
-    def with_tensors(self, tensors: dict[str, Tensor]) -> "Contraction":
-        own: dict[str, Any] = {role: tensors.get(role) for role in ("a", "b", "y", "addend")}
-        return dataclasses.replace(self, epilogue=self.epilogue and self.epilogue.with_operands(tensors), **own)
-
-    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Contraction":
-        return self.with_tensors({role: change(tensor) for role, tensor in self.tensors.items()})
-
-    def with_epilogue(self, epilogue: Elementwise) -> "Contraction":
-        is_idle = [value for value, _ in epilogue.stores] == [PRODUCT] and not epilogue.steps
-        return dataclasses.replace(self, y=epilogue.stores[0][1], epilogue=None if is_idle else epilogue)
-
-    def substituted(self, values: dict[str, Any]) -> "Contraction":
-        """In ranges, factors and formulas, though not in the containers' descriptors."""
-        alpha, beta = substitute(self.alpha, values), substitute(self.beta, values)
-        work = self.mapped(lambda tensor: tensor.substituted(values))
-        epilogue = work.epilogue and work.epilogue.substituted(values)
-        scales = substitute(self.scales[0], values), substitute(self.scales[1], values)
-        return dataclasses.replace(work, alpha=alpha, beta=beta, scales=scales, epilogue=epilogue)
-
-    def noting(self, fused: str = "", remark: str = "") -> "Contraction":
-        remarks = tuple(dict.fromkeys(filter(None, (*self.remarks, remark))))
-        return dataclasses.replace(self, fused=tuple(filter(None, (*self.fused, fused))), remarks=remarks)
-
-    @property
-    def symbols(self) -> dict[str, dace.typeclass]:
-        """All that the operands, the factors and the epilogue mention."""
-        sizes = (size for tensor in self.tensors.values() for size in tensor.sizes)
-        return symbols_of([*sizes, self.alpha, self.beta, *self.scales]) | (
-            self.epilogue.symbols if self.epilogue else {}
-        )
-
-    @property
-    def extents(self) -> dict[str, sympy.Expr]:
-        """Of each index, as the first operand that has it says."""
-        tensors = reversed(self.tensors.values())
-        return {index: tensor.extent(index) for tensor in tensors for index in tensor.own_indices}
-
-
-def is_result(role: str) -> bool:
-    return role == "y" or role.startswith("out_")

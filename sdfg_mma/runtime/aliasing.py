@@ -8,8 +8,8 @@ import networkx as nx
 from dace import nodes
 from dace.transformation.passes.analysis import ControlFlowBlockReachability
 
+from sdfg_mma.graph.scopes import past_views, root_container
 from sdfg_mma.nodes import ProductCheck
-from sdfg_mma.product.scopes import past_views, root_container
 
 
 def reads_come_first(sdfg: dace.SDFG, read: str, written: str) -> bool:

@@ -203,15 +203,15 @@ class Signature:
 
     def _equations(self, arrays: dict[str, ArrayRef], orders: dict[str, str]) -> list[Equation]:
         """The most telling first. An array that is copied has a say as if it were packed in the given order."""
-        extents, strides, wishes = list[Equation](), list[Equation](), list[Equation]()
+        extents, strides, constraints = list[Equation](), list[Equation](), list[Equation]()
         for name, ref in arrays.items():
             desc, axes = self._arrays[name], range(len(ref.shape))
             extents += zip(desc.shape, ref.shape, strict=True)
             inner = (ref.shape[axis + 1 :] if orders.get(name) == "C" else ref.shape[:axis] for axis in axes)
             own = tuple(map(math.prod, inner)) if name in orders else ref.strides
             for pair, extent in zip(zip(desc.strides, own, strict=True), ref.shape, strict=True):
-                (strides if extent > 1 and ref.size and name not in orders else wishes).append(pair)
-        return extents + strides + wishes
+                (strides if extent > 1 and ref.size and name not in orders else constraints).append(pair)
+        return extents + strides + constraints
 
     def _is_flat(self, name: str, ref: ArrayRef) -> bool:
         """A container that is larger than its matrix may be passed as a flat buffer."""

@@ -17,12 +17,12 @@ from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.arch.types import as_dtype
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.source import Source
+from sdfg_mma.graph.scopes import in_outermost_symbols
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.passes.options import Options
 from sdfg_mma.planning.ranking import rank
-from sdfg_mma.planning.tilings import Wishes
+from sdfg_mma.planning.tilings import Constraints
 from sdfg_mma.planning.winners import size_class, types_and_layout
-from sdfg_mma.product.scopes import in_outermost_symbols
 from sdfg_mma.runtime.clock import Calls, interleaved
 from sdfg_mma.runtime.devices import choose_device
 from sdfg_mma.runtime.program import compile, expand_for_call
@@ -92,7 +92,7 @@ class Tuner:
         return results
 
     def candidates(self, problem: Problem) -> list[MmaTiling]:
-        return rank(self._arch, problem.product, Wishes(precision=problem.precision)).tilings
+        return rank(self._arch, problem.product, Constraints(precision=problem.precision)).tilings
 
     def measure(self, problem: Problem, tilings: Sequence[MmaTiling], tick: Callable[[], Any] = lambda: None) -> Tuned:
         """Only tilings that give the right result are timed."""
@@ -117,7 +117,7 @@ class Tuner:
         expand_for_call(sdfg := graph.sdfg, Options.parse(self._arch, precision=precision))
         symbols = sdfg.constants | Signature(sdfg, [], graph.defaults).bind(graph.named(given)).scalars
         for check, state in sdfg.all_nodes_recursive():
-            if isinstance(check, ProductCheck) and check.tilings[0].is_tuned:
+            if isinstance(check, ProductCheck) and check.tilings[0].is_staged:
                 extents = (in_outermost_symbols(state.sdfg, extent) for extent in (*check.extents, check.count))
                 sizes = [None if extent is None else evaluate(extent, symbols) for extent in extents]
                 if None in sizes:

@@ -9,7 +9,7 @@ import sympy
 from dace import nodes, subsets
 from dace.sdfg import utils
 
-from sdfg_mma.product.extents import exact, substitute
+from sdfg_mma.graph.extents import exact, substitute
 
 
 def enclosing_nodes(state: dace.SDFGState, node: nodes.Node) -> Iterator[tuple[dace.SDFGState, nodes.Node]]:

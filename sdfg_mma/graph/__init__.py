@@ -1,0 +1,1 @@
+"""Reading and editing DaCe graphs: whatever knows no product."""
