@@ -66,6 +66,7 @@ class FragmentLayout:
             column=column + self.shape[COLUMNS] * (block % across),
         )
 
+    @functools.cache  # noqa: B019
     def run_length(self, axis: int) -> int:
         """How many of a thread's values, counted from the first, are neighbours along an axis."""
         line = ((value, 0) if axis == ROWS else (0, value) for value in range(self.values))
@@ -77,6 +78,7 @@ class FragmentLayout:
         bits = (1 << shift for shift in range(self.threads.bit_length() - 1))
         return [bit for bit in bits if self.position(bit, 0) == self.position(0, 0)]
 
+    @functools.cache  # noqa: B019
     def matrix_moves(self, contiguous_axis: int, element_bytes: int) -> MatrixMoves | None:
         """How values move between this layout and memory that is contiguous along the given axis, if they can."""
         per_register = REGISTER_BYTES // element_bytes

@@ -2,15 +2,27 @@
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import dace
 
-from sdfg_mma.arch.instructions import WARP, WGMMA, MmaInstruction, instruction_named, mma_sync, on_complex, scalar
+from sdfg_mma.arch.instructions import (
+    WARP,
+    WGMMA,
+    MmaInstruction,
+    instruction_named,
+    mma_sync,
+    on_complex,
+    scalar,
+    shapes_of,
+)
 from sdfg_mma.arch.types import BYTES, FLOAT8, HALVES, NIBBLES, as_dtype, common_type, component_type, is_complex
 from sdfg_mma.errors import MmaError
 from sdfg_mma.tables import as_html_fields, as_table
+
+TMA, MULTICAST, STMATRIX, SETMAXNREG = FEATURES = "tma", "multicast", "stmatrix", "setmaxnreg"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +37,7 @@ class GpuArch:
     cards: tuple[str, ...] = ()
     sm_count: int = 100  # of the flagship card; only ranks tilings
     half_rate: int = 512  # float16 multiply-adds of one SM in a cycle; only ranks tilings
+    features: Collection[str] = FEATURES  # less those that its target lacks
     async_copies: bool = True
     early_launches: bool = False  # whether a kernel may start while the one before it ends
     max_cluster: int = 1
@@ -40,11 +53,18 @@ class GpuArch:
             raise MmaError(f"The instructions of {self} must be MmaInstruction records: take them from a descriptor.")
         if not re.fullmatch(r"\d+[a-z]?", str(self.target)):
             raise MmaError(f"The target of {self} is {self.target!r}: use nvcc's name less 'sm_', such as '90a'.")
+        if isinstance(self.features, str) or not set(self.features) <= set(FEATURES):
+            raise MmaError(f"The features of {self} are {self.features!r}: list some of {', '.join(FEATURES)}.")
+        offered = _features_of(str(self.target))
+        object.__setattr__(self, "features", tuple(one for one in offered if one in self.features))
         for name in ("sm_count", "half_rate"):
             if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
                 raise MmaError(f"The {name} of {self} is {getattr(self, name)!r}: pass a positive integer.")
         if self.warp_size != WARP:
             raise MmaError(f"The warp_size of {self} is {self.warp_size}: PTX has only warps of {WARP} threads.")
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     def __str__(self) -> str:
         return self.name
@@ -58,6 +78,7 @@ class GpuArch:
             "threads": f"{self.max_threads} per block, in warps of {self.warp_size}",
             "registers": f"{self.registers} per block, {self.max_thread_registers} per thread",
             "largest cluster": self.max_cluster,
+            "features": ", ".join(self.features) or "none",
             "asynchronous copies": "yes" if self.async_copies else "no",
         }
         rows = [("instruction", "m x n x k", "types")]
@@ -76,8 +97,7 @@ class GpuArch:
         for candidate in known:
             if candidate.threads == self.warp_size if shape is None else candidate.shape == tuple(shape):
                 return candidate
-        shapes = ", ".join(str(candidate.shape) for candidate in known)
-        raise MmaError(f"{self} has no {dtype.to_string()} instruction of shape {shape}: use {shapes}.")
+        raise MmaError(f"{self} has no {dtype.to_string()} instruction of shape {shape}: use {shapes_of(known)}.")
 
     def to_json(self) -> str:
         """Ours are saved by name."""
@@ -94,6 +114,13 @@ class GpuArch:
         return cls(**fields)
 
 
+def _features_of(target: str) -> tuple[str, ...]:
+    """setmaxnreg needs a target of one generation, such as 90a. So does a multicast that ptxas does not emulate."""
+    if int(re.sub(r"\D", "", target)) < 90:
+        return ()
+    return (TMA, STMATRIX) if target.isdigit() else FEATURES
+
+
 def _arch(capability: int, instructions: Any, shared_kib: int, sm_count: int, cards: str, **more: Any) -> GpuArch:
     more.setdefault("target", str(capability))
     sizes: dict[str, Any] = {"compute_capability": capability, "shared_bytes": shared_kib * 1024, "sm_count": sm_count}
@@ -106,6 +133,7 @@ _AMPERE = mma_sync(16, 16, *HALVES) + mma_sync(16, 8, *HALVES, dace.float32) + m
 _AMPERE += mma_sync(8, 4, dace.float64)
 _INT4, _FP8 = mma_sync(16, 64, *NIBBLES), mma_sync(16, 32, *FLOAT8)
 _HOPPER = WGMMA + mma_sync(16, 4, dace.float64) + mma_sync(16, 8, dace.float64) + _AMPERE
+_CLUSTERED: dict[str, Any] = {"max_cluster": 8, "early_launches": True}
 
 SM_80 = _arch(80, _AMPERE + _INT4, 163, 108, "A100 A100X A30 A30X A800 Ampere", half_rate=1024)
 SM_90 = _arch(
@@ -116,8 +144,7 @@ SM_90 = _arch(
     "H100 H200 H800 H20 GH200 Hopper",
     target="90a",
     half_rate=2048,
-    max_cluster=8,
-    early_launches=True,
+    **_CLUSTERED,
 )
 KNOWN_ARCHS = (
     _arch(75, _TURING, 64, 40, "T4 T4G 2080 2070 2060 Turing", async_copies=False),
@@ -131,8 +158,8 @@ KNOWN_ARCHS = (
     ),
     _arch(89, _AMPERE + _INT4 + _FP8, 99, 142, "L40S L40 L20 L4 L2 4090 4080 4070 4060 4050 Ada"),
     SM_90,
-    _arch(100, _AMPERE, 227, 148, "B200 B100 B300 GB200 GB300 Thor Blackwell", half_rate=1024),
-    _arch(120, _AMPERE + _FP8, 99, 170, "5090 5080 5070 5060 5050 GB10 Spark PRO"),
+    _arch(100, _AMPERE, 227, 148, "B200 B100 B300 GB200 GB300 Thor Blackwell", half_rate=1024, **_CLUSTERED),
+    _arch(120, _AMPERE + _FP8, 99, 170, "5090 5080 5070 5060 5050 GB10 Spark PRO", **_CLUSTERED),
 )
 _CAPABILITY_ATTRIBUTES = 75, 76  # cudaDevAttrComputeCapabilityMajor and Minor
 _RELATIVES = {86: (87, 88), 100: (101, 103, 110), 120: (121,)}  # that have no descriptor of their own

@@ -1,8 +1,10 @@
 """One record per multiply-add instruction."""
 
+import enum
 import functools
 import itertools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import dace
@@ -29,6 +31,20 @@ WARP, WARPGROUP = 32, 128
 _BY_NAME: dict[str, "MmaInstruction"] = {}
 
 
+class Place(enum.Enum):
+    """Where an instruction finds an operand."""
+
+    REGISTERS = "in registers"
+    SHARED_MEMORY = "in shared memory"
+
+
+class Completion(enum.Enum):
+    """When an instruction's result may be read, and its operands overwritten."""
+
+    IN_ORDER = "at once"
+    COMMIT_GROUP = "after a commit and a wait"
+
+
 @dataclass(frozen=True)
 class MmaInstruction:
     """Y += A @ B on an m x k and a k x n block, issued by `threads` threads together.
@@ -51,12 +67,18 @@ class MmaInstruction:
     input_bits: int | None = field(default=None, repr=False)  # significant ones, if it drops the rest
     short_sums: bool = field(default=False, repr=False)  # whether it keeps fewer bits than its accumulator has
     base: "MmaInstruction | None" = field(default=None, repr=False)  # the GPU's own record, if this is derived from one
+    completion: Completion | None = field(default=None, repr=False)  # by default as wgmma's if B is in shared memory
 
     def __post_init__(self) -> None:
+        usual = Completion.IN_ORDER if self.b else Completion.COMMIT_GROUP
+        object.__setattr__(self, "completion", self.completion or usual)
         object.__setattr__(self, "name", self.name or self.ptx)
         object.__setattr__(self, "b_type", self.b_type or self.input_type)
         if _BY_NAME.setdefault(self.name, self) != self:
             raise MmaError(f"Another instruction is called {self.name!r}: give this one a name of its own.")
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     def __str__(self) -> str:
         return self.name
@@ -67,7 +89,7 @@ class MmaInstruction:
         fields["issued by"] = f"{self.threads} threads, {'on' if self.tensor_cores else 'without'} tensor cores"
         for role, layout in (("A", self.a), ("B", self.b), ("Y", self.y)):
             repeats = self.accumulator_blocks if role == "Y" else 1
-            fields[role] = f"{layout.values * repeats} values per thread" if layout else "in shared memory"
+            fields[role] = f"{layout.values * repeats} values per thread" if layout else self.place(role).value
         return as_html_fields(f"Instruction {self}", fields)
 
     @property
@@ -87,9 +109,12 @@ class MmaInstruction:
     def k(self) -> int:
         return self.shape[2]
 
+    def place(self, role: str) -> Place:
+        return Place.REGISTERS if {"A": self.a, "B": self.b}.get(role, self.y) else Place.SHARED_MEMORY
+
     @property
-    def reads_shared_memory(self) -> bool:
-        return self.a is None
+    def is_asynchronous(self) -> bool:
+        return self.completion != Completion.IN_ORDER
 
     @property
     def issued(self) -> "MmaInstruction":
@@ -104,7 +129,8 @@ class MmaInstruction:
     @property
     def needs_k_major(self) -> bool:
         """Whether its operands' tiles must be contiguous along K; only 16-bit ones transpose on the way."""
-        return self.input_type.bytes <= 1 or (self.reads_shared_memory and self.input_type.bytes != 2)
+        element = self.input_type.bytes
+        return bool(element <= 1 or (element != 2 and self.place("B") == Place.SHARED_MEMORY))
 
     @property
     def accumulator_blocks(self) -> int:
@@ -142,10 +168,12 @@ def _accumulator(m: int, threads: int) -> FragmentLayout:
 
 
 @functools.cache
-def _operands(m: int, k: int, element_bytes: int) -> tuple[FragmentLayout, FragmentLayout]:
-    run = max(1, REGISTER_BYTES // element_bytes)
-    register, place, halves = VALUE // run, run * (LANE % 4) + VALUE % run, m // 8
-    a = FragmentLayout((m, k), WARP, _LINE + 8 * (register % halves), place + 4 * run * (VALUE // (run * halves)))
+def _operands(m: int, k: int, element_bytes: int, threads: int = WARP) -> tuple[FragmentLayout, FragmentLayout]:
+    run = max(1, REGISTER_BYTES // element_bytes)  # neighbours along K in one register
+    register, place = VALUE // run, run * (LANE % 4) + VALUE % run
+    halves = m * WARP // threads // 8  # of a warp's rows
+    row = _first_row(threads) + 8 * (register % halves)
+    a = FragmentLayout((m, k), threads, row, place + 4 * run * (VALUE // (run * halves)))
     return a, FragmentLayout((k, 8), WARP, place + 4 * run * register, _LINE)
 
 
@@ -175,8 +203,14 @@ def wgmma(*types: dace.typeclass) -> tuple[MmaInstruction, ...]:
     return tuple(
         _tensor_core(spelling, (64, n, _DEPTH_BYTES // a.bytes), a, b, WARPGROUP)
         for a, b in _type_pairs(types)
-        for n in ((128, 64) if a in FLOAT8 else (256, 128, 64))  # promoted sums take twice the registers
+        for n in _wgmma_widths(a)
     )
+
+
+def _wgmma_widths(dtype: dace.typeclass) -> list[int]:
+    """The widest first. Integers go in steps of 16 from 32 on."""
+    widest = 128 if dtype in FLOAT8 else 256  # promoted sums take twice the registers
+    return [n for n in range(widest, 0, -8) if n <= 32 or n % 16 == 0 or not is_integer(dtype)]
 
 
 WGMMA = wgmma(*HALVES) + wgmma(*BYTES) + wgmma(*FLOAT8) + wgmma(dace.float32)
@@ -192,6 +226,13 @@ def on_complex(real: MmaInstruction) -> MmaInstruction:
     return replace(
         real, name=f"complex.{real.name}", accumulator_type=sums, input_type=inputs, b_type=inputs, base=real
     )
+
+
+@functools.cache
+def with_a_in_registers(record: MmaInstruction) -> MmaInstruction:
+    """wgmma's other form. Each warp holds its 16 rows of A as it would for mma.sync."""
+    a, _ = _operands(record.m, record.k, record.input_type.bytes, record.threads)
+    return replace(record, name=f"registers.{record.name}", a=a)
 
 
 @functools.cache
@@ -239,12 +280,23 @@ def streaming(dtype: dace.typeclass, role: str, along: str, run: int, lanes: int
     return _plain(f"streaming.{role}.{along}.{lanes}x{run}.{dtype.to_string()}", dtype, *layouts)
 
 
+def shapes_of(instructions: Iterable[MmaInstruction]) -> str:
+    """For a message. Those that differ only in n are told as a range."""
+    widths: dict[tuple[int, int], list[int]] = {}
+    for one in instructions:
+        widths.setdefault((one.m, one.k), []).append(one.n)
+    spans = {sides: " to ".join(map(str, sorted({min(own), max(own)}))) for sides, own in widths.items()}
+    return ", ".join(f"({m}, {n}, {k})" for (m, k), n in spans.items())
+
+
 def instruction_named(name: str) -> MmaInstruction:
     """The record behind the name that graphs hold."""
     if name in _BY_NAME:
         return _BY_NAME[name]
-    if found := re.fullmatch(r"(complex|bytes)\.(.+)", name):
-        return (on_complex if found[1] == "complex" else on_bytes)(instruction_named(found[2]))
+    derivations = {"complex": on_complex, "bytes": on_bytes, "registers": with_a_in_registers}
+    prefix, _, rest = name.partition(".")
+    if prefix in derivations:
+        return derivations[prefix](instruction_named(rest))
     if found := re.fullmatch(r"scalar\.m(8|16|64)n8k1\.(\w+)", name):
         return scalar(as_dtype(found[2]), max(WARP, 2 * int(found[1])), int(found[1]))
     if found := re.fullmatch(r"streaming\.([AB])\.(k|across)\.(\d+)x(\d+)\.(\w+)", name):

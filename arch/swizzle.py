@@ -11,12 +11,22 @@ SECTOR_BYTES = 32  # the unit in which global memory is read and written
 WIDEST_SWIZZLE = 128
 PATTERN_LINES = 8
 TILE_ALIGNMENT = PATTERN_LINES * WIDEST_SWIZZLE
-_DESCRIPTOR_MODES = {128: 1, 64: 2, 32: 3}
+_DESCRIPTOR_MODES = {128: 1, 64: 2, 32: 3, 16: 0}
+INTERLEAVED_DEPTH = 16  # elements of K that an interleaved read permutes
 
 
 def swizzle_for(contiguous_bytes: int) -> int:
     """The widest swizzle, in bytes, whose panels tile a line of this length."""
     return math.gcd(contiguous_bytes, WIDEST_SWIZZLE)
+
+
+def _interleaved(k: sympy.Expr) -> sympy.Expr:
+    """Four neighbours go to 0, 3, 12 and 15, and each further four to those XOR 2, 4 and 6.
+
+    The four lanes of a quad then differ in the bits that pick a bank, whether K runs along the lines or across them.
+    """
+    lane, step = k % 4, k // 4 % 4
+    return INTERLEAVED_DEPTH * (k // INTERLEAVED_DEPTH) + bitwise_xor(3 * (lane % 2) + 12 * (lane // 2), 2 * step)
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,7 @@ class SwizzledTile:
 
     Within a panel the atoms of each line are permuted, so that lines that are read together never share a bank.
     TMA and wgmma know atoms of 16 bytes; loads of single elements read four lines at a time and want 32.
+    Where TMA has written float64, such loads instead take K, the `interleaved_axis`, in an order that avoids conflicts.
     """
 
     shape: tuple[int, int]
@@ -32,6 +43,7 @@ class SwizzledTile:
     element_bytes: int
     swizzle: int
     atom: int = VECTOR_BYTES
+    interleaved_axis: int | None = None
 
     @property
     def panel_width(self) -> int:
@@ -48,7 +60,10 @@ class SwizzledTile:
 
     def offset(self, row: sympy.Expr, column: sympy.Expr) -> sympy.Expr:
         """The byte offset at which an element really lies."""
-        line, place = self._line_and_place(row, column)
+        position = [row, column]
+        if self.interleaved_axis is not None:
+            position[self.interleaved_axis] = _interleaved(sympy.sympify(position[self.interleaved_axis]))
+        line, place = self._line_and_place(*position)
         permutation = (line % (WIDEST_SWIZZLE // self.atom)) // (WIDEST_SWIZZLE // self.swizzle)
         within_line = self.element_bytes * (place % self.panel_width)
         return self._line_offset(line, place) + bitwise_xor(within_line, self.atom * permutation)
@@ -57,12 +72,17 @@ class SwizzledTile:
     def period(self) -> tuple[int, int]:
         """The rows and the columns after which the permutation repeats."""
         lines = WIDEST_SWIZZLE // self.atom
-        return (lines, self.panel_width) if self.contiguous_axis else (self.panel_width, lines)
+        period = [lines, self.panel_width] if self.contiguous_axis else [self.panel_width, lines]
+        if self.interleaved_axis is not None:
+            period[self.interleaved_axis] = math.lcm(period[self.interleaved_axis], INTERLEAVED_DEPTH)
+        return period[0], period[1]
 
     def descriptor_bits(self, k_axis: int) -> int:
         """A wgmma matrix descriptor for this tile, less its address."""
         leading = VECTOR_BYTES if k_axis == self.contiguous_axis else self.panel_bytes
         stride = PATTERN_LINES * self.swizzle
+        if self.swizzle == VECTOR_BYTES:  # without a swizzle the two change places
+            leading, stride = stride, self.panel_bytes
         return leading // VECTOR_BYTES << 16 | stride // VECTOR_BYTES << 32 | _DESCRIPTOR_MODES[self.swizzle] << 62
 
     def _line_and_place(self, row: sympy.Expr, column: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:

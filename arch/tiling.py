@@ -4,25 +4,22 @@ import json
 import math
 from dataclasses import dataclass
 
+import dace
+
 from sdfg_mma.arch.fragment_layout import REGISTER_BYTES
-from sdfg_mma.arch.gpus import ArchLike, GpuArch, get_arch
+from sdfg_mma.arch.gpus import SETMAXNREG, ArchLike, GpuArch, get_arch
 from sdfg_mma.arch.instructions import MmaInstruction, instruction_named
-from sdfg_mma.arch.integers import positive_integer, positive_integers, round_down, round_up
-from sdfg_mma.arch.swizzle import TILE_ALIGNMENT, VECTOR_BYTES, WIDEST_SWIZZLE
+from sdfg_mma.arch.integers import positive_integer, positive_integers, round_down
+from sdfg_mma.arch.loops import MAIN_LOOPS, MainLoop, SharedBuffer, default_loop
 from sdfg_mma.arch.terms import Term, terms_of
 from sdfg_mma.errors import MmaError
 from sdfg_mma.tables import as_html_fields
 
-MAIN_LOOPS = ("direct", "vector", "symmetric", "pipelined", "warp_specialized")
-DIRECT, VECTOR, SYMMETRIC, PIPELINED, WARP_SPECIALIZED = MAIN_LOOPS
-
 PRODUCER_REGISTERS = 40
-STAGING_BYTES_PER_THREAD = 64  # one epilogue buffer
 _ADDRESSING_REGISTERS = 32  # what a thread needs beside its fragments
 _REGISTER_GRANULE = 8
-_BARRIER_BYTES = 8
-_LONGEST_TMA_BOX = 256
-_SHARE_UNIT = 16  # lines of a tile that one block of a cluster loads
+_FIELDS_OF_SOME_LOOPS = {"k_warps": 1, "k_parts": 1, "cluster_k": 1, "ping_pong": False, "swapped": False}
+_OPTIONAL_FIELDS = {"cluster_k": 1, "swapped": False}  # saved only where they differ from these
 
 
 @dataclass(frozen=True, kw_only=True, init=False)
@@ -36,7 +33,9 @@ class MmaTiling:
     cluster: thread blocks that share their loads, in m and n; a number counts along m.
     main_loop: "direct", "vector", "symmetric", "pipelined" or "warp_specialized".
     k_warps: waves that share a K block, in the vector loop.
-    k_parts: the most parts that K is cut into. Each has thread blocks of its own, and a second kernel adds them up.
+    k_parts: the most slices of split-K. Each has thread blocks of its own, and a second kernel adds them up.
+    cluster_k: thread blocks of a cluster that split a tile's K, and add it up through their shared memory.
+    swapped: whether the kernel computes the transposed product, so that all else here speaks of B.T @ A.T.
     ping_pong: whether two warpgroups take whole tiles in turns, one storing while the other multiplies.
     planes: the real terms that A and B are split into. Expansions set this from the operands' types.
     """
@@ -50,6 +49,8 @@ class MmaTiling:
     main_loop: str
     k_warps: int
     k_parts: int
+    cluster_k: int
+    swapped: bool
     ping_pong: bool
     planes: tuple[int, int]
 
@@ -65,35 +66,32 @@ class MmaTiling:
         main_loop: str | None = None,
         k_warps: int = 1,
         k_parts: int = 1,
+        cluster_k: int = 1,
+        swapped: bool = False,
         ping_pong: bool = False,
         planes: tuple[int, int] | None = None,
     ) -> None:
         if not isinstance(instruction, MmaInstruction):
             raise MmaError(f"instruction is {instruction!r}: pass one like get_arch('sm_80').instruction('float16').")
-        if main_loop is None:
-            main_loop = (
-                WARP_SPECIALIZED if instruction.reads_shared_memory else VECTOR if instruction.y.copies > 1 else DIRECT
-            )
-        main_loop = str(main_loop).replace("-", "_")
-        if main_loop not in MAIN_LOOPS:
+        loop = default_loop(instruction) if main_loop is None else MAIN_LOOPS.get(str(main_loop).replace("-", "_"))
+        if loop is None:
             raise MmaError(f"main_loop is {main_loop!r}: use one of {', '.join(MAIN_LOOPS)}.")
-        if not isinstance(ping_pong, bool):
-            raise MmaError(f"ping_pong is {ping_pong!r}: pass True or False.")
-        k, element_bytes = instruction.k, instruction.input_type.bytes
-        usual_depth, usual_stages = {
-            PIPELINED: (max(2 * k, 16, 64 // element_bytes), 3),
-            WARP_SPECIALIZED: (WIDEST_SWIZZLE // element_bytes, 4),
-        }.get(main_loop, (k * positive_integer("k_warps", k_warps), 1))
+        for name, flag in (("ping_pong", ping_pong), ("swapped", swapped)):
+            if not isinstance(flag, bool):
+                raise MmaError(f"{name} is {flag!r}: pass True or False.")
+        usual_depth = loop.default_k_depth(instruction, positive_integer("k_warps", k_warps))
         fields = {
             "instruction": instruction,
             "wave_tile": positive_integers("wave_tile", wave_tile, 2),
             "warps": positive_integers("warps", warps, 2),
             "k_depth": positive_integer("k_depth", usual_depth if k_depth is None else k_depth),
-            "stages": positive_integer("stages", usual_stages if stages is None else stages),
+            "stages": positive_integer("stages", loop.default_stages() if stages is None else stages),
             "cluster": positive_integers("cluster", (cluster, 1) if isinstance(cluster, int) else cluster, 2),
-            "main_loop": main_loop,
+            "main_loop": loop.name,
             "k_warps": k_warps,
             "k_parts": positive_integer("k_parts", k_parts),
+            "cluster_k": positive_integer("cluster_k", cluster_k),
+            "swapped": swapped,
             "ping_pong": ping_pong,
             "planes": positive_integers("planes", (instruction.components,) * 2 if planes is None else planes, 2),
         }
@@ -101,18 +99,23 @@ class MmaTiling:
             object.__setattr__(self, name, value)
 
     def __str__(self) -> str:
-        text = f"{self.main_loop} {self.block_shape[0]}x{self.block_shape[1]}x{self.k_depth}"
-        text += f", {self.stages} stages" if self.stages > 1 else ""
-        text += f", cluster {self.cluster[0]}x{self.cluster[1]}" if self.cluster_size > 1 else ""
-        text += ", ping-pong" if self.ping_pong else ""
-        return text + (f", K in up to {self.k_parts} parts" if self.k_parts > 1 else "")
+        traits = {
+            "{} {}x{}x{}".format(self.main_loop, *self.block_shape, self.k_depth): True,
+            "swapped": self.swapped,
+            f"{self.stages} stages": self.stages > 1,
+            "cluster {}x{}".format(*self.cluster): self.cluster != (1, 1),
+            "ping-pong": self.ping_pong,
+            f"split-K in a cluster of {self.cluster_k}": self.cluster_k > 1,
+            f"split-K in up to {self.k_parts} slices": self.k_parts > 1,
+        }
+        return ", ".join(trait for trait, holds in traits.items() if holds)
 
     def _repr_html_(self) -> str:
         fields = {
             "instruction": self.instruction,
             "wave tile": "{} x {} instructions, {} x {} elements".format(*self.wave_tile, *self.wave_shape),
             "block tile": "{} x {} waves, {} x {} elements".format(*self.warps, *self.block_shape),
-            "K block": f"{self.k_depth} elements" + f", shared by {self.k_warps} waves" * (self.k_warps > 1),
+            "K block": f"{self.k_depth} elements" + (f", shared by {self.k_warps} waves" if self.k_warps > 1 else ""),
             "threads": f"{self.threads} per block",
             "registers": f"about {self.registers} per thread",
             "shared memory": f"at least {self.shared_bytes} bytes" if self.shared_bytes else "none",
@@ -121,7 +124,8 @@ class MmaTiling:
         return as_html_fields(f"Tiling: {self}", fields)
 
     def to_json(self) -> str:
-        return json.dumps(vars(self) | {"instruction": self.instruction.name})
+        fields = {name: value for name, value in vars(self).items() if (name, value) not in _OPTIONAL_FIELDS.items()}
+        return json.dumps(fields | {"instruction": self.instruction.name})
 
     @classmethod
     def from_json(cls, text: str) -> "MmaTiling":
@@ -129,9 +133,12 @@ class MmaTiling:
         return cls(**fields | {"instruction": instruction_named(fields["instruction"])})
 
     @property
+    def loop(self) -> MainLoop:
+        return MAIN_LOOPS[self.main_loop]
+
+    @property
     def is_staged(self) -> bool:
-        """Whether operands pass through shared memory, which they reach in aligned vectors."""
-        return self.main_loop in (PIPELINED, WARP_SPECIALIZED)
+        return self.loop.is_staged
 
     @property
     def splits(self) -> bool:
@@ -144,12 +151,23 @@ class MmaTiling:
         return self.planes != (1, 1) or self.instruction.short_sums
 
     @property
+    def operand_types(self) -> tuple[dace.typeclass, dace.typeclass]:
+        """What the product's own A and B become."""
+        a, b = self.instruction.input_type, self.instruction.b_type
+        return (b, a) if self.swapped else (a, b)
+
+    @property
     def terms(self) -> list[Term]:
         return terms_of(self.planes, self.instruction.components)
 
     @property
     def wave_shape(self) -> tuple[int, int]:
         return self.wave_tile[0] * self.instruction.m, self.wave_tile[1] * self.instruction.n
+
+    def fragment_grid(self, role: str) -> tuple[int, int]:
+        """The fragments of A, B or Y, down and across, that a wave holds for one instruction's depth of K."""
+        down, across = self.wave_tile
+        return {"A": (down, 1), "B": (1, across)}.get(role, (down, across * self.instruction.accumulator_blocks))
 
     @property
     def block_shape(self) -> tuple[int, int]:
@@ -160,8 +178,14 @@ class MmaTiling:
         return self.cluster[0] * self.block_shape[0], self.cluster[1] * self.block_shape[1]
 
     @property
+    def result_tile(self) -> tuple[int, int]:
+        """What a cluster computes of the result itself, which a swapped tiling sees transposed."""
+        rows, columns = self.cluster_shape
+        return (columns, rows) if self.swapped else (rows, columns)
+
+    @property
     def cluster_size(self) -> int:
-        return math.prod(self.cluster)
+        return math.prod(self.cluster) * self.cluster_k
 
     @property
     def tile_waves(self) -> int:
@@ -173,9 +197,13 @@ class MmaTiling:
         return self.tile_waves * (2 if self.ping_pong else 1)
 
     @property
+    def computing_threads(self) -> int:
+        return self.waves * self.instruction.threads
+
+    @property
     def threads(self) -> int:
         """Threads per block, the producer's included."""
-        return (self.waves + (self.main_loop == WARP_SPECIALIZED)) * self.instruction.threads
+        return self.computing_threads + self.loop.producer_threads
 
     @property
     def k_steps(self) -> int:
@@ -192,23 +220,13 @@ class MmaTiling:
         return self._with_planes(self.block_shape) * self.line_bytes
 
     @property
-    def staging_bytes(self) -> int:
-        """Room for every wave to pass one piece of its result through shared memory."""
-        return self.waves * self.instruction.threads * STAGING_BYTES_PER_THREAD
+    def shared_memory(self) -> dict[str, SharedBuffer]:
+        return self.loop.shared_memory(self)
 
     @property
     def shared_bytes(self) -> int:
         """The least shared memory that a block needs."""
-        if not self.is_staged:
-            partial_sums = self.k_warps * math.prod(self.block_shape) * self.instruction.accumulator_type.bytes
-            return partial_sums if self.k_warps > 1 else 0
-        tile_bytes = self.stages * self.line_bytes
-        rings = sum(
-            round_up(side * planes * tile_bytes, TILE_ALIGNMENT)
-            for side, planes in zip(self.block_shape, self.planes, strict=True)
-        )
-        barriers = 2 * (round_up(self.stages * _BARRIER_BYTES, VECTOR_BYTES) + self.ping_pong * _BARRIER_BYTES)
-        return rings + self.staging_bytes + (barriers if self.main_loop == WARP_SPECIALIZED else 0)
+        return sum(buffer.bytes for buffer in self.shared_memory.values())
 
     @property
     def registers(self) -> int:
@@ -220,6 +238,8 @@ class MmaTiling:
             # Pipelined fragments are double-buffered, and direct loads fill a register per element.
             values = self._with_planes((down * instruction.a.values, across * instruction.b.values))
             held += 2 * values * instruction.input_type.bytes
+        elif instruction.a:  # wgmma reads a whole K block's while it is under way
+            held += self.k_steps * down * instruction.a.values * self.planes[0] * instruction.input_type.bytes
         gathers = self.is_staged and not instruction.tensor_cores  # an address for each element
         return held // REGISTER_BYTES + _ADDRESSING_REGISTERS * (3 if gathers else 1)
 
@@ -233,9 +253,10 @@ class MmaTiling:
     def register_budget(self, arch: GpuArch) -> int:
         """The most registers that a computing thread can have, once the producer has given up its share."""
         at_launch = self.launch_registers(arch)
-        if self.main_loop != WARP_SPECIALIZED or at_launch == arch.max_thread_registers:
+        if SETMAXNREG not in arch.features or not self.loop.producer_threads or at_launch == arch.max_thread_registers:
             return at_launch
-        return round_down(at_launch + max(0, at_launch - PRODUCER_REGISTERS) // self.waves, _REGISTER_GRANULE)
+        given_up = max(0, at_launch - PRODUCER_REGISTERS) * self.loop.producer_threads
+        return round_down(at_launch + given_up // self.computing_threads, _REGISTER_GRANULE)
 
     def check(self, arch: ArchLike) -> None:
         """Raises MmaError, with the reason and the numbers, unless `arch` can run this tiling."""
@@ -247,43 +268,15 @@ class MmaTiling:
         return not (self._shape_problem(arch) or self._resource_problem(arch))
 
     def _shape_problem(self, arch: GpuArch) -> str | None:
-        instruction, loop = self.instruction, self.main_loop
-        if instruction.tensor_cores and instruction.issued not in arch.instructions:
+        instruction, loop = self.instruction, self.loop
+        if instruction.tensor_cores and all(one.ptx != instruction.ptx for one in arch.instructions):
             return f"it has no instruction {instruction}; take one from its `instructions`"
-        if instruction.reads_shared_memory != (loop == WARP_SPECIALIZED):
-            return f"the {loop} loop cannot issue {instruction}; wgmma and the warp_specialized loop go together"
-        if (instruction.y.copies > 1) != (loop in (VECTOR, SYMMETRIC)):
-            return f"the {loop} loop cannot issue {instruction}; streaming records and the vector loop go together"
-        if self.k_warps > 1 and loop != VECTOR:
-            return f"k_warps is {self.k_warps}, but only the vector loop shares a K block among its waves"
-        if self.k_parts > 1 and loop in (DIRECT, SYMMETRIC):
-            return f"k_parts is {self.k_parts}, but the {loop} loop takes none"
-        if self.ping_pong and (loop != WARP_SPECIALIZED or self.warps != (1, 1)):
-            return "ping_pong takes the warp_specialized loop and warps=(1, 1), since a warpgroup has a tile to itself"
-        line_bytes = self.line_bytes
-        if self.is_staged and line_bytes % VECTOR_BYTES:
-            return f"k_depth {self.k_depth} is {line_bytes} bytes, no multiple of the {VECTOR_BYTES}-byte vector width"
-        depth_unit = instruction.k * self.k_warps * (2 if loop == PIPELINED else 1)
-        if self.k_depth % depth_unit:
-            return f"k_depth {self.k_depth} is not divisible by {depth_unit}, the {loop} loop's step with this k"
-        if (self.stages > 1) != self.is_staged:
-            return f"the {loop} loop takes {'2 or more stages' if self.is_staged else '1 stage'}, not {self.stages}"
-        if self.cluster_size > (arch.max_cluster if loop == WARP_SPECIALIZED else 1):
-            limit = arch.max_cluster if loop == WARP_SPECIALIZED else 1
-            return f"its cluster has {self.cluster_size} blocks, and the {loop} loop allows {limit} here"
-        if (
-            loop == PIPELINED
-            and not instruction.needs_k_major
-            and min(self.block_shape) * instruction.input_type.bytes % VECTOR_BYTES
-        ):
-            return f"a tile side of {min(self.block_shape)} is no multiple of the {VECTOR_BYTES}-byte vector width"
-        if loop == WARP_SPECIALIZED:
-            for side, sharers in zip(self.block_shape, reversed(self.cluster), strict=True):
-                if side % (sharers * _SHARE_UNIT):
-                    return f"a tile side of {side} is not divisible into {sharers} multiples of {_SHARE_UNIT}"
-                if (longest := max(side // sharers, self.k_depth)) > _LONGEST_TMA_BOX:
-                    return f"a TMA box has at most {_LONGEST_TMA_BOX} lines, not {longest}; use a smaller tile"
-        return None
+        if reason := loop.why_not_issue(instruction):
+            return f"the {loop.name} loop cannot issue {instruction}; {reason}"
+        for name, unused in _FIELDS_OF_SOME_LOOPS.items():
+            if getattr(self, name) != unused and name not in loop.fields:
+                return f"{name} is {getattr(self, name)}, but the {loop.name} loop takes none"
+        return loop.why_not_run(self, arch)
 
     def _resource_problem(self, arch: GpuArch) -> str | None:
         if self.threads > arch.max_threads:

@@ -9,12 +9,12 @@ from pathlib import Path
 import dace
 
 import sdfg_mma
-from sdfg_mma.passes.optimize import fuse_products
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.pipeline import Job, Phase
 
 BUDGET = 12  # for ten times the products
 STEPS = {
-    "fusing": lambda sdfg: fuse_products(sdfg, Options.parse("sm_90")),
+    "fusing": lambda sdfg: Job(sdfg, Options.parse("sm_90")).run(Phase.NORMALIZE, Phase.FUSE),
     "optimize": lambda sdfg: sdfg_mma.optimize(sdfg, "sm_90"),
 }
 

@@ -216,6 +216,58 @@ CONFIGURATIONS |= {
         packs=True,
     ),
 }
+_UNDER_TMA = {"main_loop": "warp_specialized"}
+CONFIGURATIONS |= {
+    "cluster_split": Configuration(
+        "sm_90", "RRR", "bfloat16", "bfloat16", (64, 128, 16), {"warps": (2, 1), "cluster_k": 2}
+    ),
+    "cluster_split_by_warps": Configuration(
+        "sm_90",
+        "RCC",
+        "float16",
+        "float32",
+        (64, 24, 16),
+        {"cluster_k": 6, "stages": 3},
+        _ADD | {"k_block_multiple": 2},
+    ),
+    "cluster_split_in_parts": Configuration(
+        "sm_90", "RCR", "int8", "int32", (64, 32, 32), {"cluster_k": 8, "k_parts": 2, "stages": 2}
+    ),
+    "any_width": Configuration("sm_90", "RCR", "bfloat16", "bfloat16", (64, 72, 16), {"warps": (2, 1), "stages": 8}),
+    "any_width_unswizzled": Configuration("sm_90", "RRR", "float16", "float32", (64, 40, 16), {"warps": (3, 1)}),
+    "swapped": Configuration(
+        "sm_90", "RRR", "bfloat16", "bfloat16", (64, 16, 16), {"swapped": True, "stages": 16}, _ADD
+    ),
+    "swapped_signs": Configuration(
+        "sm_90", "RCC", ("uint8", "int8"), "int32", _WGMMA + "m64n24k32.s32.s8.u8", {"swapped": True, "k_parts": 2}
+    ),
+    "a_in_registers": Configuration(
+        "sm_90", "CRR", "float16", "float16", f"registers.{_WGMMA}m64n128k16.f32.f16.f16", {"warps": (2, 1)}
+    ),
+    "tma_blackwell": Configuration(
+        "sm_100", "RRR", "bfloat16", "bfloat16", _K16, _UNDER_TMA | {"wave_tile": (4, 4), "warps": (2, 4)}
+    ),
+    "tma_geforce": Configuration(
+        "sm_120",
+        "RCR",
+        "int8",
+        "int32",
+        (16, 8, 32),
+        _UNDER_TMA | {"wave_tile": (2, 4), "warps": (2, 2), "cluster_k": 4},
+    ),
+    "tma_float64": Configuration(
+        "sm_90", "RRR", "float64", "float64", (16, 8, 4), _UNDER_TMA | {"wave_tile": (4, 4), "warps": (2, 4)}
+    ),
+    "tma_float64_shared": Configuration(
+        "sm_90",
+        "CCC",
+        "float64",
+        "float64",
+        (16, 8, 8),
+        _UNDER_TMA | {"wave_tile": (2, 4), "warps": (2, 2), "cluster": 2},
+        _ADD,
+    ),
+}
 
 
 class Operands:
@@ -260,7 +312,8 @@ def widened(array):
 
 def draw_sizes(tiling, rng, tiles=2):
     """Sizes of up to some tiles each way, often right at or beside a tile's edge, and a K that wraps the ring."""
-    units = (*tiling.cluster_shape, tiling.k_depth * (tiling.stages + 1) * min(tiling.k_parts, 4) // tiles)
+    shares = min(tiling.k_parts * tiling.cluster_k, 4)
+    units = (*tiling.result_tile, tiling.k_depth * (tiling.stages + 1) * shares // tiles)
     near_edge = [
         max(1, unit * int(rng.integers(1, tiles + 1)) + int(rng.choice([-8, -1, 0, 0, 1, 8]))) for unit in units
     ]

@@ -1,1 +1,1 @@
-"""Graph builders: the blocks, the main loops, the epilogue and the run-time dispatch."""
+"""Writing graphs: a kernel is a scheduler, a pipeline, an accumulator and an epilogue, over a builder."""

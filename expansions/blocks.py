@@ -6,22 +6,19 @@ are chained in the order of the calls. The state must lie in a nested SDFG under
 `inside` must list the map entries of this state that are to enclose the block, outermost first.
 """
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import dace
-from dace import nodes
 
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import MmaError
+from sdfg_mma.expansions.builder.placing import Scopes, place
 from sdfg_mma.graph.extents import provably_equal
-from sdfg_mma.nodes import Block, FragmentAdd, FragmentFill, FragmentLoad, FragmentMma, FragmentStore
+from sdfg_mma.nodes import FragmentAdd, FragmentFill, FragmentLoad, FragmentMma, FragmentStore
 from sdfg_mma.nodes.fragments import REGISTERS
 from sdfg_mma.product.matrix import Matrix
 
 Operand: TypeAlias = dace.Memlet | str
-Scopes = Sequence[nodes.MapEntry]
-BlockT = TypeVar("BlockT", bound=Block)
 
 
 def create_fragment_fill(
@@ -84,43 +81,6 @@ def create_fragment_store(
     return place(state, node, inside, _fragments=registers, _matrix=matrix)
 
 
-def fragment_shape(tiling: MmaTiling, role: str) -> tuple[int, int, int]:
-    """The shape of the register container for one operand of a wave tile."""
-    instruction, (down, across) = tiling.instruction, tiling.wave_tile
-    values = instruction.layout(role).values
-    return {"A": (down, 1, values), "B": (1, across, values)}.get(
-        role, (down, across * instruction.accumulator_blocks, values)
-    )
-
-
-def place(state: dace.SDFGState, node: BlockT, inside: Scopes = (), **memlets: dace.Memlet) -> BlockT:
-    """Adds a block with an edge for each connector, reading what the state has last written."""
-    latest = {access.data: access for access in state.data_nodes() if state.in_degree(access)}
-    state.add_node(node)
-    for connector in node.in_connectors:
-        memlet = dace.Memlet.from_memlet(memlets[connector])
-        source = latest.get(memlet.data) or nodes.AccessNode(memlet.data, node.debuginfo)
-        entries = () if state.sdfg.arrays[memlet.data].storage == REGISTERS else inside
-        state.add_memlet_path(source, *entries, node, dst_conn=connector, memlet=memlet, propagate=bool(entries))
-    if inside and not node.in_connectors:
-        state.add_memlet_path(*inside, node, memlet=dace.Memlet())
-    for connector in node.out_connectors:
-        memlet = dace.Memlet.from_memlet(memlets[connector])
-        exits = [] if state.sdfg.arrays[memlet.data].storage == REGISTERS else _exits(state, inside)
-        target = nodes.AccessNode(memlet.data, node.debuginfo)
-        ends = {"src_conn": connector, "dst_conn": "set" if node.sets_reference else None}
-        if node.sets_reference:
-            target.add_in_connector("set")
-        state.add_memlet_path(node, *exits, target, memlet=memlet, propagate=bool(exits), **ends)
-    return node
-
-
-def _exits(state: dace.SDFGState, entries: Scopes) -> list[nodes.MapExit]:
-    # `state.exit_node` needs scopes that are already closed.
-    exits = {node.map: node for node in state.nodes() if isinstance(node, nodes.MapExit)}
-    return [exits[entry.map] for entry in reversed(entries)]
-
-
 def _memlet(state: dace.SDFGState, operand: Operand) -> dace.Memlet:
     memlet = dace.Memlet(operand) if isinstance(operand, str) else operand
     if memlet.data not in state.sdfg.arrays:
@@ -132,9 +92,8 @@ def _memlet(state: dace.SDFGState, operand: Operand) -> dace.Memlet:
 
 def _fragments(state: dace.SDFGState, tiling: MmaTiling, role: str, operand: Operand) -> dace.Memlet:
     if isinstance(operand, str) and operand.isidentifier() and operand not in state.sdfg.arrays:
-        state.sdfg.add_transient(
-            operand, fragment_shape(tiling, role), tiling.instruction.element_type(role), REGISTERS
-        )
+        shape = *tiling.fragment_grid(role), tiling.instruction.layout(role).values
+        state.sdfg.add_transient(operand, shape, tiling.instruction.element_type(role), REGISTERS)
     return _memlet(state, operand)
 
 

@@ -6,26 +6,22 @@ from typing import Any
 
 import dace
 import sympy
-from dace import data
 
 from sdfg_mma.arch.gpus import ArchLike, get_arch
 from sdfg_mma.arch.integers import positive_integer
 from sdfg_mma.arch.tiling import MmaTiling
-from sdfg_mma.arch.types import NIBBLES, as_dtype
 from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.errors import MmaError
-from sdfg_mma.expansions.dispatch import host_graph
-from sdfg_mma.expansions.nibbles import byte_layout
-from sdfg_mma.expansions.plan import Plan
+from sdfg_mma.expansions.host.check import Provenance
+from sdfg_mma.expansions.host.dispatch import host_graph
+from sdfg_mma.expansions.layouts import add_product, check_layouts
 from sdfg_mma.graph.extents import symbols_of
-from sdfg_mma.planning.ranking import Ranking, direct_tiling, rank
-from sdfg_mma.planning.tilings import Constraints, fitted_tiling, remark_on
-from sdfg_mma.product.forms import Formed
+from sdfg_mma.planning.dispatch import plan_dispatch
+from sdfg_mma.planning.ranking import direct_tiling
+from sdfg_mma.planning.tilings import fitted_tiling, remark_on
+from sdfg_mma.planning.variants import Variants
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Matrix
-from sdfg_mma.product.product import Product
-
-_GLOBAL = dace.StorageType.GPU_Global
 
 
 def expand_mma_standalone(
@@ -56,7 +52,7 @@ def expand_mma_standalone(
     k_block_multiple: pads the K-block loop to a multiple of this; the padding adds zeros.
     """
     gpu = get_arch(arch)
-    _check_layouts(layout_a, layout_b, layout_y)
+    check_layouts(layout_a, layout_b, layout_y)
     layouts = layout_y, layout_a, layout_b
     symbols = symbols_of(size for layout in layouts for size in (*layout.shape, *layout.strides, layout.offset))
     _check_arguments(names, args_order, ragged, symbols)
@@ -65,13 +61,14 @@ def expand_mma_standalone(
     for name, dtype in symbols.items():
         sdfg.add_symbol(name, dtype)
     sdfg.arg_names = [names[list(args_order).index(position)] for position in range(3)]
-    product = _add_product(sdfg, names, layouts, input_type, output_type)
+    product = add_product(sdfg, names, layouts, input_type, output_type)
     y, a, b = product.y, product.a, product.b
     if include_c_add:
         product = dataclasses.replace(product, label=product.label.replace("=", "+="), addend=y, beta=sympy.S.One)
     tiling = direct_tiling(gpu, product) if tiling is None else fitted_tiling(gpu, product, tiling)
-    plan = Plan(product, tiling, gpu, ragged, positive_integer("k_block_multiple", k_block_multiple))
-    body = host_graph(plan, remark=remark_on(gpu, product, tiling))
+    multiple = positive_integer("k_block_multiple", k_block_multiple)
+    dispatch = plan_dispatch(gpu, product, Variants((tiling,)), ragged=ragged, k_block_multiple=multiple)
+    body = host_graph(dispatch, Provenance(subject=product.label, remarks=[remark_on(gpu, product, tiling)]))
 
     state, buffers = sdfg.add_state("product"), dict(zip((y.name, a.name, b.name), names, strict=True))
     node = state.add_nested_sdfg(body, {matrix.name: None for matrix in product.inputs}, {y.name: None})
@@ -87,76 +84,6 @@ def expand_mma_standalone(
         state.add_edge(access, "views", state.add_access(names[0]), None, _viewed(sdfg, names[0], y))
     sdfg.reset_cfg_list()
     return sdfg
-
-
-def choose_tiling(
-    arch: ArchLike,
-    layout_a: TensorLayout,
-    layout_b: TensorLayout,
-    layout_y: TensorLayout,
-    input_type: Any,
-    output_type: Any,
-    *,
-    precision: str = "full",
-) -> MmaTiling:
-    """The fast tiling for these operands, to pass to `expand_mma_standalone`."""
-    return rank_tilings(arch, layout_a, layout_b, layout_y, input_type, output_type, precision=precision).tilings[0]
-
-
-def rank_tilings(
-    arch: ArchLike,
-    layout_a: TensorLayout,
-    layout_b: TensorLayout,
-    layout_y: TensorLayout,
-    input_type: Any,
-    output_type: Any,
-    *,
-    precision: str = "full",
-) -> Ranking:
-    """The cost model's candidates for these operands, the fastest first. Prints as a table that explains the order."""
-    _check_layouts(layout_a, layout_b, layout_y)
-    product = _add_product(
-        dace.SDFG("operands"), ("Y", "A", "B"), (layout_y, layout_a, layout_b), input_type, output_type
-    )
-    return rank(get_arch(arch), product, Constraints(precision=precision))
-
-
-def _add_product(
-    sdfg: dace.SDFG, names: Sequence[str], layouts: Sequence[TensorLayout], input_type: Any, output_type: Any
-) -> Product:
-    """Names and layouts are those of y, a and b."""
-    inputs = input_type if isinstance(input_type, tuple | list) and len(input_type) == 2 else (input_type, input_type)
-    if as_dtype(output_type) in NIBBLES:
-        raise MmaError(f"output_type is {output_type!r}, but only operands may have 4 bits: use 'int32'.")
-    matrices, requirements = list[Matrix](), []
-    for name, layout, dtype in zip(names, layouts, map(as_dtype, (output_type, *inputs)), strict=True):
-        if dtype in NIBBLES:
-            in_bytes, form, needs = byte_layout(name, layout, dtype)
-            stored = _add_operand(sdfg, name, in_bytes, dace.uint8)
-            matrices.append(Formed.over(stored, form, (layout.shape[0], layout.shape[1])))
-            requirements += needs
-        else:
-            matrices.append(_add_operand(sdfg, name, layout, dtype))
-    y, a, b = matrices
-    return Product("{} = {} @ {}".format(*names), a, b, y, more_requirements=tuple(requirements))
-
-
-def _check_layouts(a: Any, b: Any, y: Any) -> None:
-    for name, layout in (("layout_a", a), ("layout_b", b), ("layout_y", y)):
-        if not isinstance(layout, TensorLayout) or len(layout.shape) != 2:
-            raise MmaError(f"{name} is {layout!r}: pass a TensorLayout of two dimensions.")
-    if y.overlaps_itself:
-        raise MmaError(f"layout_y's strides {y.strides} give elements of its shape {y.shape} one address: widen them.")
-
-
-def _add_operand(sdfg: dace.SDFG, name: str, layout: TensorLayout, dtype: dace.typeclass) -> Matrix:
-    """DaCe's arrays have no offset in elements, so a layout with one becomes a view of a flat buffer."""
-    details = {"strides": layout.strides, "total_size": layout.span, "storage": _GLOBAL}
-    if layout.offset == 0:
-        return Matrix.whole(*sdfg.add_array(name, layout.shape, dtype, **details))
-    sdfg.add_array(name, [layout.offset + layout.span], dtype, storage=_GLOBAL)
-    view = data.ArrayView(dtype, layout.shape, transient=True, **details)
-    return Matrix.whole(sdfg.add_datadesc(f"{name}_matrix", view, find_new_name=True), view)
 
 
 def _viewed(sdfg: dace.SDFG, buffer: str, matrix: Matrix) -> dace.Memlet:

@@ -13,8 +13,9 @@ from sdfg_mma.expansions.blocks import (
     create_fragment_mma,
     create_fragment_store,
 )
+from sdfg_mma.expansions.choosing import choose_tiling, rank_tilings
 from sdfg_mma.expansions.k_loops import k_loops
-from sdfg_mma.expansions.standalone import choose_tiling, expand_mma_standalone, rank_tilings
+from sdfg_mma.expansions.standalone import expand_mma_standalone
 from sdfg_mma.fusion.transformations import (
     BatchLoop,
     BatchMap,

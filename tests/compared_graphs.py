@@ -10,8 +10,8 @@ from small_expansions import EXPANSIONS
 
 from cases.configurations import CONFIGURATIONS
 from cases.fused_programs import FUSED
-from sdfg_mma.passes.optimize import fuse_products
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.pipeline import Job, Phase
 
 N = dace.symbol("N")
 
@@ -71,7 +71,7 @@ def rarities():
 
 def fused(program):
     sdfg = program.to_sdfg()
-    fuse_products(sdfg, Options.parse("sm_80"))
+    Job(sdfg, Options.parse("sm_80")).run(Phase.NORMALIZE, Phase.FUSE)
     return sdfg
 
 

@@ -13,7 +13,7 @@ from benchmarks.gpu_check.__main__ import CUT_OFF, FAILED
 from benchmarks.gpu_check.schedule import PARTS, Job
 from sdfg_mma.building.lowering import configured, lower_host
 from sdfg_mma.passes.options import Options
-from sdfg_mma.runtime.program import expand_for_call
+from sdfg_mma.passes.pipeline import expand_for_call
 
 
 def command(out, *arguments):

@@ -19,8 +19,8 @@ from sdfg_mma.fusion.batches import Batching
 from sdfg_mma.fusion.fuse import fuse
 from sdfg_mma.nodes import Block, ProductCheck
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.pipeline import expand_for_call
 from sdfg_mma.product.fused import FusedNode
-from sdfg_mma.runtime.program import expand_for_call
 
 MARK = "LEAK"
 PIECES = ["<b>", "&amp;", "b'\"", "*/", "\n#error ", "}{0}", "é矩😀", "\0\x1b\u2028\udc80", "////__DACE:", "</script>"]

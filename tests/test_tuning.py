@@ -14,9 +14,9 @@ from cases.programs import PROGRAMS, check_program
 from sdfg_mma import MmaError, MmaTiling, get_arch
 from sdfg_mma.arch.types import as_dtype
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.pipeline import expand_for_call
 from sdfg_mma.runtime import tuning
 from sdfg_mma.runtime.emulated_device import EmulatedDevice
-from sdfg_mma.runtime.program import expand_for_call
 from sdfg_mma.runtime.samples import Problem, Samples
 from sdfg_mma.runtime.tuning_file import check_writable, load_winners, store_winners
 

@@ -54,7 +54,7 @@ def test_a_ranking_explains_itself():
 
 @pytest.mark.parametrize("sizes", [(0, 0, 0), (0, 9, 2**30), (9, 9, 0), (2**30,) * 3, (M, 8, K)], ids=str)
 def test_extreme_sizes_can_be_ranked(sizes):
-    assert all(one.parts >= 1 and one.cycles > 0 for one in ranking(*sizes)) and str(ranking(*sizes))
+    assert all(one.slices >= 1 and one.cycles > 0 for one in ranking(*sizes)) and str(ranking(*sizes))
 
 
 @pytest.mark.parametrize(
@@ -86,8 +86,8 @@ def test_each_call_takes_the_variant_that_the_model_ranks_first(arch):
             check_program(run, "mm", {"M": m, "N": n, "K": k})
             best = Ranking(get_arch(arch), tuned, Size(m, n, k, 1, 2 * (m + n) * k, sm_count, 4))[0]
             assert "_{}x{}_".format(*best.tiling.block_shape) in run.counters.kernels[0]
-            assert our_kernels(run) == [best.tiling.main_loop] + ["split_k_reduce"] * (best.parts > 1)
-            taken |= {best.tiling, best.parts > 1}
+            assert our_kernels(run) == [best.tiling.main_loop] + ["split_k_reduce"] * (best.slices > 1)
+            taken |= {best.tiling, best.slices > 1}
     assert taken == {*tuned, True, False}
 
 

@@ -12,7 +12,7 @@ from sdfg_mma.arch.types import is_complex
 from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.codegen.printing import widest_factor
 from sdfg_mma.errors import MmaError
-from sdfg_mma.expansions.builder import as_argument
+from sdfg_mma.graph.edits import as_argument
 from sdfg_mma.graph.extents import provably_equal
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.product.contraction import Contraction

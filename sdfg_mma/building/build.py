@@ -24,6 +24,7 @@ from sdfg_mma.codegen.kernel_code import KernelCode
 from sdfg_mma.errors import MmaError, ToolFailure
 from sdfg_mma.nodes import Block
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.pipeline import expand_for_call
 from sdfg_mma.passes.report import Report
 
 
@@ -53,7 +54,7 @@ class Recipe:
 class Build:
     """Makes each of its parts when that is first asked for, unless the cache holds it."""
 
-    def __init__(self, sdfg: dace.SDFG, options: Options, expand: Callable[[dace.SDFG, Options], Report]) -> None:
+    def __init__(self, sdfg: dace.SDFG, options: Options) -> None:
         """Uses the graph up. It is not even expanded if an equal one has been."""
         self.name, self.arch, self.cache = sdfg.name, options.arch, Cache()
         self._cuda_flags = changed_settings().get("cuda.args", "")
@@ -61,7 +62,7 @@ class Build:
         digest = fingerprint(sdfg, options)
         self._key = digest and key_of("recipe", digest)
         stored = self._key and self.cache.get(self._key)
-        self.recipe: Recipe = unpickled(stored) if stored else _recipe(sdfg, options, expand)
+        self.recipe: Recipe = unpickled(stored) if stored else _recipe(sdfg, options)
         self._is_stored = bool(stored)
 
     def make(self, progress: Progress, finish: Callable[[KernelCode], object], *, lazy: bool) -> None:
@@ -141,9 +142,9 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _recipe(sdfg: dace.SDFG, options: Options, expand: Callable[[dace.SDFG, Options], Report]) -> Recipe:
+def _recipe(sdfg: dace.SDFG, options: Options) -> Recipe:
     came_with_kernels = any(isinstance(node, Block) for node, _ in sdfg.all_nodes_recursive())
-    report = expand(sdfg, options)
+    report = expand_for_call(sdfg, options)
     for graph in sdfg.all_sdfgs_recursive():  # a history holds a whole second graph
         graph.transformation_hist, graph.orig_sdfg = [], None
     if came_with_kernels:  # which the user may have changed

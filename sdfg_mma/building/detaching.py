@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import dace
 from dace import data, nodes
 
-from sdfg_mma.codegen.environments import MmaDevice
+from sdfg_mma.codegen.environments import DEVICE_ENVIRONMENTS
 from sdfg_mma.codegen.kernel_code import DetachedBody
 from sdfg_mma.codegen.launch import Launch, kernel_entry
-from sdfg_mma.expansions.builder import as_argument
+from sdfg_mma.graph.edits import as_argument
 from sdfg_mma.graph.extents import symbols_of
 from sdfg_mma.nodes import Block
 
@@ -63,7 +63,7 @@ def _needs_host(node: Any) -> bool:
     """Whether it may ask for libraries, or report to the host."""
     if isinstance(node, nodes.LibraryNode) and not isinstance(node, Block):
         return True
-    if isinstance(node, nodes.CodeNode) and node.environments - {MmaDevice.full_class_path()}:
+    if isinstance(node, nodes.CodeNode) and node.environments - DEVICE_ENVIRONMENTS:
         return True
     return hasattr(node, "instrument") and node.instrument.name != "No_Instrumentation"
 

@@ -16,23 +16,28 @@ from dace.libraries.standard import environments as standard
 from dace.sdfg.validation import InvalidSDFGError
 
 from sdfg_mma.building.cuda_file import split_cuda_file
-from sdfg_mma.codegen.environments import MmaDevice, MmaHost, MmaModules
+from sdfg_mma.codegen.environments import DEVICE_ENVIRONMENTS, MmaHost, MmaModules
 from sdfg_mma.codegen.internals import on_current_gpu, without_wait_at_exit
 from sdfg_mma.codegen.kernel_code import KernelCode, KernelFile
 from sdfg_mma.errors import MmaError
-from sdfg_mma.passes.grids import fit_grids
 from sdfg_mma.passes.options import Options
-from sdfg_mma.passes.streams import borrow_temporaries, drop_host_waits
+from sdfg_mma.passes.pipeline import Job, Phase
 from sdfg_mma.passes.wide import with_wide_counters
 
 PROGRAM = "program"  # the name of every host graph, so that equal ones give equal code
-_NEED_NO_CMAKE = {one.full_class_path() for one in (MmaDevice, MmaHost, MmaModules, standard.CPU, standard.CUDA)}
+_NEED_NO_CMAKE = DEVICE_ENVIRONMENTS | {
+    one.full_class_path() for one in (MmaHost, MmaModules, standard.CPU, standard.CUDA)
+}
 _CMAKE_SETTINGS = (
     *("cpu.executable", "cpu.args", "cpu.libs", "cuda.args", "cuda.libs", "linker.executable", "linker.args"),
     *("build_type", "cpp_standard", "extra_cmake_args"),
 )
 _BINDING = f"""
-DACE_EXPORTED void sdfg_mma_bind({PROGRAM}_state_t *__state, void *modules) {{ __state->mma_modules = modules; }}
+DACE_EXPORTED void sdfg_mma_bind({PROGRAM}_state_t *__state, void *modules, int **fault_flag) {{
+  __state->mma_modules = modules;
+  sdfg_mma::report_faults_to(sdfg_mma_kept_by(__state), fault_flag);
+}}
+DACE_EXPORTED void sdfg_mma_free_fault_flag(int *flag) {{ sdfg_mma::free_fault_flag(flag); }}
 DACE_EXPORTED void sdfg_mma_use_pool(void *pool) {{ sdfg_mma::use_pool(static_cast<sdfg_mma::Pool *>(pool)); }}
 DACE_EXPORTED const char *sdfg_mma_take_complaint() {{
   const char *complaint = sdfg_mma_complaint;
@@ -103,9 +108,7 @@ def lower_host(sdfg: dace.SDFG, options: Options, first_slot: int) -> tuple[Host
     check(sdfg)
     with _generating(sdfg.name):
         sdfg.name = PROGRAM
-        fit_grids(sdfg)
-        borrow_temporaries(sdfg)
-        drop_host_waits(sdfg)
+        Job(sdfg, options, for_call=True).run(Phase.HOST, Phase.HOST)
         _require(sdfg, MmaModules)
         objects = _generate(sdfg)
     (header,) = (code.clean_code for code in objects if code.title == "CallHeader")

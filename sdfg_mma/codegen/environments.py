@@ -38,6 +38,20 @@ class MmaDevice(_Headers):
 
 
 @dace.library.environment
+class MmaEarlyLaunch(_Headers):
+    """A kernel with such a block may start while the one before it ends."""
+
+    headers: ClassVar[dict[str, list[str]]] = {}
+
+
+@dace.library.environment
+class MmaPersistentGrid(_Headers):
+    """A kernel with such a block is launched with no more clusters than can be resident at once."""
+
+    headers: ClassVar[dict[str, list[str]]] = {}
+
+
+@dace.library.environment
 class MmaModules(_Headers):
     """For host code whose kernels are built apart from it."""
 
@@ -47,3 +61,6 @@ class MmaModules(_Headers):
     cmake_packages: ClassVar[list[str]] = ["CUDAToolkit"]
     cmake_libraries: ClassVar[list[str]] = ["CUDA::cudart"]
     dependencies: ClassVar[list[type]] = [MmaHost]
+
+
+DEVICE_ENVIRONMENTS = {one.full_class_path() for one in (MmaDevice, MmaEarlyLaunch, MmaPersistentGrid)}

@@ -1,6 +1,7 @@
 """Indices that depend on data: how one wraps, and the tasklets that stop a call in which it lies outside its array."""
 
 import ast
+import enum
 from collections.abc import Collection
 from typing import Any
 
@@ -14,6 +15,19 @@ from sdfg_mma.codegen.labels import as_message
 from sdfg_mma.graph.scopes import in_kernel
 
 _REQUIRE = "sdfg_mma_require("
+
+
+class DataFault(enum.IntEnum):
+    """What our kernels may find wrong. Each kind has a word in the program's fault flag."""
+
+    INDEX = 0
+    OFFSETS = 1
+
+    @property
+    def complaint(self) -> str:
+        if self is DataFault.INDEX:
+            return "an index that was read from an array lies outside its axis, so its product was left out"
+        return "the offsets of its groups must not fall, nor leave the array, so no group's product was computed"
 
 
 def wrapped(index: Any, extent: Any) -> sympy.Expr:

@@ -18,6 +18,7 @@ class KernelCode:
     parameters: tuple[str, ...]
     shared_bytes: Any = 0  # dynamic ones
     starts_early: bool = False
+    is_persistent: bool = False
 
     @property
     def source(self) -> str:

@@ -6,7 +6,6 @@ DaCe's CUDA generator has no clusters, no `__grid_constant__` and no 1024-byte s
 import collections
 import dataclasses
 import math
-import re
 from typing import Any
 
 import dace
@@ -15,18 +14,25 @@ from dace.codegen.codeobject import CodeObject
 from dace.codegen.dispatcher import DefinedType
 from dace.codegen.prettycode import CodeIOStream
 from dace.codegen.target import TargetCodeGenerator
-from dace.sdfg import utils
-from dace.sdfg.scope import is_devicelevel_gpu, is_in_scope
+from dace.sdfg.scope import is_devicelevel_gpu
 
 from sdfg_mma import toolchain
 from sdfg_mma.arch.swizzle import TILE_ALIGNMENT
 from sdfg_mma.codegen import internals, memory  # noqa: F401  (registers its target, after CUDA's)
-from sdfg_mma.codegen.environments import HERE, MmaDevice, MmaHost, MmaModules
+from sdfg_mma.codegen.checks import check_thread_blocks, check_tile_alignment, put_tiles_first
+from sdfg_mma.codegen.environments import (
+    DEVICE_ENVIRONMENTS,
+    HERE,
+    MmaEarlyLaunch,
+    MmaHost,
+    MmaModules,
+    MmaPersistentGrid,
+)
+from sdfg_mma.codegen.excerpt import runtime_header
 from sdfg_mma.codegen.kernel_code import DetachedBody, KernelCode, KernelFile, without_origins
 from sdfg_mma.errors import MmaError
 
 TENSOR_MAP = dace.opaque("CUtensorMap")
-DEPENDENCY_WAIT = "griddepcontrol.wait"  # a kernel that holds this may be launched early
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,18 +42,6 @@ class LaunchConfig:
 
 
 Launch = dtypes.ScheduleType.register_template("MMA_Launch", LaunchConfig)
-
-_IN_EXCERPT = {"DACE_ALIGN", "Max", "Min", "bitwise_and", "bitwise_xor", "int_ceil", "int_floor", "max", "min"}
-_IN_EXCERPT |= {
-    "asm",
-    "double",
-    "for",
-    "if",
-    "int",
-    "int64_t",
-    "uint16_t",
-    "volatile",
-}  # C++ that only looks like a call
 
 _KERNELS_PER_FILE = 8  # headers cost more than a kernel does, but files build in parallel
 _PRELUDE = """\
@@ -63,7 +57,8 @@ extern "C" __global__ void __launch_bounds__({threads}, 1) {name}({parameters}) 
 """
 _LAUNCHER = """
 {declaration} {{
-return sdfg_mma::launch<{name}>({grid}, {threads}, {cluster}, {early}, {shared_bytes}, __stream, {arguments});
+return sdfg_mma::launch<{name}>({grid}, {threads}, {cluster}, {early}, {persistent}, {shared_bytes},
+__stream, {arguments});
 }}
 """
 _MODULE_LAUNCHER = """
@@ -85,8 +80,8 @@ class KernelTarget(TargetCodeGenerator):
         self.frame, self.dispatcher, self.root = frame, frame.dispatcher, sdfg
         self.kernels: list[tuple[KernelCode, str]] = []  # with its launcher
         self.dispatcher.register_map_dispatcher(Launch, self)
-        _check_thread_blocks(sdfg)
-        _put_tiles_first(sdfg)
+        check_thread_blocks(sdfg)
+        put_tiles_first(sdfg)
 
     @staticmethod
     def cmake_files() -> list[str]:
@@ -162,7 +157,7 @@ class KernelTarget(TargetCodeGenerator):
         from dace.codegen.targets import cpp
 
         sdfg, kernel, config = state.sdfg, state.scope_subgraph(entry), state.entry_node(entry).map.schedule
-        _check_tile_alignment(kernel)
+        check_tile_alignment(kernel)
         name = f"{self.root.name}_{entry.map.label}_{len(self.kernels)}"
         grid, block, has_thread_map, has_dynamic_map, _ = cuda.get_kernel_dimensions(kernel)
 
@@ -183,7 +178,7 @@ class KernelTarget(TargetCodeGenerator):
         self.dispatcher.defined_vars.exit_scope(entry)
 
         device_code = device_functions.getvalue() + body.getvalue()
-        runtime = _runtime_header(kernel, " ".join([*on_device, device_code, cpp.sym2cpp(grid[0])]))
+        runtime = runtime_header(kernel, " ".join([*on_device, device_code, cpp.sym2cpp(grid[0])]))
         prelude = _PRELUDE.format(
             runtime=runtime, alignment=TILE_ALIGNMENT, shared_memory=internals.DYNAMIC_SHARED_MEMORY
         )
@@ -202,7 +197,8 @@ class KernelTarget(TargetCodeGenerator):
             definition=without_origins(definition),
             parameters=tuple(arguments),
             shared_bytes=internals.dynamic_shared_bytes(entry),
-            starts_early=DEPENDENCY_WAIT in device_code,
+            starts_early=_asks_for(kernel, MmaEarlyLaunch),
+            is_persistent=_asks_for(kernel, MmaPersistentGrid),
         )
         # C linkage, since DaCe's half types have other names on the host.
         on_host = [_on_host(parameter, *details) for parameter, details in formal.items()]
@@ -214,6 +210,7 @@ class KernelTarget(TargetCodeGenerator):
             threads=math.prod(block),
             cluster=config.cluster,
             early=str(code.starts_early).lower(),
+            persistent=str(code.is_persistent).lower(),
             shared_bytes=cpp.sym2cpp(code.shared_bytes),
             arguments=", ".join(formal),
         )
@@ -248,57 +245,13 @@ def kernel_entry(state: dace.SDFGState, launch: nodes.MapEntry) -> nodes.MapEntr
     return entry
 
 
-def _runtime_header(kernel: Any, code: str) -> str:
-    """DaCe's whole runtime only where our excerpt, which builds three times faster, may not do."""
-    tasklets = (node for node, _ in kernel.all_nodes_recursive() if isinstance(node, nodes.Tasklet))
-    only_blocks = all(MmaDevice.full_class_path() in tasklet.environments for tasklet in tasklets)
-    statements = re.sub(r'"[^"\n]*"|//.*', "", code)
-    calls = set(re.findall(r"(?<![\w:])((?!sdfg_mma::|__)[A-Za-z_][\w:]*) *\(", statements))
-    calls -= set(re.findall(r"DACE_DFI void (\w+)", statements))
-    has_other_types = re.search(r"dace::(?!b?float\d|complex\d|uint\b)", statements)
-    return (
-        "sdfg_mma/dace_excerpt.cuh" if only_blocks and calls <= _IN_EXCERPT and not has_other_types else "dace/dace.h"
-    )
-
-
-def _check_thread_blocks(sdfg: dace.SDFG) -> None:
-    """DaCe's GPU transformations turn a thread-block map into a serial loop, which would be silently wrong."""
-    for node, state in sdfg.all_nodes_recursive():
-        is_ours = isinstance(node, nodes.Tasklet) and MmaDevice.full_class_path() in node.environments
-        if (
-            is_ours
-            and node.out_connectors
-            and not is_in_scope(state.sdfg, state, node, [dtypes.ScheduleType.GPU_ThreadBlock])
-        ):
-            raise MmaError(f"{node} has lost its GPU_ThreadBlock map: move the graph to the GPU before expanding.")
-
-
-def _put_tiles_first(root: dace.SDFG) -> None:
-    """DaCe packs a graph's shared containers in the order of their names, and ignores their alignment."""
-    from dace.transformation.passes.gpu_shared_memory import is_shared_container  # slow to import
-
-    for sdfg in root.all_sdfgs_recursive():
-        shared = {name: desc for name, desc in sdfg.arrays.items() if is_shared_container(desc)}
-        tiles = {name for name, desc in shared.items() if desc.alignment == TILE_ALIGNMENT}
-        last = max(tiles, default="")
-        for name in sorted(name for name in shared.keys() - tiles if name < last):
-            sdfg.replace(name, dace.utils.find_new_name(f"{last}_{name}", {*sdfg.arrays, *sdfg.symbols}))
-
-
-def _check_tile_alignment(kernel: Any) -> None:
-    for node, state in kernel.all_nodes_recursive():
-        desc = node.desc(state.sdfg) if isinstance(node, nodes.AccessNode) else None
-        if isinstance(desc, data.View) and desc.alignment == TILE_ALIGNMENT:
-            offset = utils.get_view_edge(state, node).data.subset.min_element()[0]
-            if offset % TILE_ALIGNMENT:
-                raise MmaError(
-                    f"{node.data} would start at byte {offset} of shared memory, no multiple of {TILE_ALIGNMENT}: "
-                    "move it to the kernel's outermost graph, or pad the shared containers of the graphs around it."
-                )
+def _asks_for(kernel: Any, environment: Any) -> bool:
+    codes = (node for node, _ in kernel.all_nodes_recursive() if isinstance(node, nodes.CodeNode))
+    return any(environment.full_class_path() in node.environments for node in codes)
 
 
 def _has_other_device_code(sdfg: dace.SDFG) -> bool:
-    ours = {environment.full_class_path() for environment in (MmaDevice, MmaHost, MmaModules)}
+    ours = DEVICE_ENVIRONMENTS | {MmaHost.full_class_path(), MmaModules.full_class_path()}
     for node, state in sdfg.all_nodes_recursive():
         if isinstance(node, nodes.CodeNode) and node.environments - ours:
             return True

@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 
 from sdfg_mma.arch.fragment_layout import FragmentLayout
-from sdfg_mma.arch.instructions import MmaInstruction
+from sdfg_mma.arch.instructions import MmaInstruction, Place
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.display.canvas import FAINT, HEADING_HEIGHT, MARGIN, PAPER, Canvas, Picture, pastel, width_of
 from sdfg_mma.errors import MmaError
@@ -21,7 +21,7 @@ def draw_fragment(instruction: MmaInstruction | MmaTiling, operand: str = "Y") -
         instruction = instruction.instruction
     if not isinstance(instruction, MmaInstruction):
         raise MmaError(f"instruction is {instruction!r}: pass one like get_arch('sm_80').instruction('float16').")
-    if operand in ("A", "B") and instruction.reads_shared_memory:
+    if operand in ("A", "B") and instruction.place(operand) == Place.SHARED_MEMORY:
         raise MmaError(f"{instruction} reads {operand} from shared memory, so no lane holds it: use draw_swizzle.")
     layout = instruction.layout(operand)
     rows, columns = layout.shape

@@ -1,27 +1,27 @@
 """A tiling laid over A, B and the result, with the clipped edges and the padded K blocks."""
 
+import dataclasses
 import itertools
 import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-import dace
 import sympy
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.integers import is_whole_number
-from sdfg_mma.arch.tiling import SYMMETRIC
+from sdfg_mma.arch.loops import SYMMETRIC
+from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.display.arguments import graph_of, picked
 from sdfg_mma.display.axes import Axis
 from sdfg_mma.display.canvas import FAINT, HEADING_HEIGHT, INK, MARGIN, PAPER, Canvas, Picture, shortened, width_of
 from sdfg_mma.errors import MmaError
-from sdfg_mma.expansions.plan import Plan
 from sdfg_mma.graph.extents import substitute, symbols_of
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.nodes.product_check import LARGEST_EXTENT
 from sdfg_mma.passes.replacing import checks_in
-from sdfg_mma.product.matrix import Matrix
-from sdfg_mma.product.product import Product, Requirement, open_requirements
+from sdfg_mma.planning.tile_space import TileSpace
+from sdfg_mma.product.product import Requirement, open_requirements
 from sdfg_mma.tables import legible
 
 # Of each matrix: its tiles, and those that the first thread block works on.
@@ -43,21 +43,22 @@ def draw_tiling(source: Any, sizes: Mapping[Any, int] | None = None, *, product:
     if not (checks := checks_in(sdfg)):
         raise MmaError(f"{sdfg.name} has no expanded product: draw it after sdfg_mma.optimize, before it is lowered.")
     check = picked("product", product, sorted(checks, key=lambda one: one.serial))
-    plan = _plan(check, variant, _extents(check, {} if sizes is None else sizes))
-    m, n, k = _axes(plan)
-    subtitle = f"{plan.tiling}; {plan.tiling.instruction}"
-    canvas = Canvas(f"{shortened(check.subject, 60)} on {plan.arch}", subtitle)
+    tiling = picked("variant", variant, check.tilings)
+    space = _space(check, tiling, _extents(check, {} if sizes is None else sizes))
+    m, n, k = _axes(space)
+    title = f"{shortened(check.subject, 60)} on {GpuArch.from_json(check.arch)}"
+    canvas = Canvas(title, f"{tiling}; {tiling.instruction}")
 
     left, top = MARGIN + 18, HEADING_HEIGHT + 20
     right, bottom = left + k.pixels + _GAP, top + k.pixels + _GAP
     _draw_matrix(canvas, "A", left, bottom, m, k)
     _draw_matrix(canvas, "B", right, top, k, n)
     _draw_matrix(canvas, "Y", right, bottom, m, n)
-    _draw_waves(canvas, right, bottom, m, n, plan.tiling.warps)
+    _draw_waves(canvas, right, bottom, m, n, tiling.warps[::-1] if tiling.swapped else tiling.warps)
     _draw_measure(canvas, "M", m, left - 7, bottom, upright=True)
     _draw_measure(canvas, "N", n, right, top - 7, upright=False)
     _draw_measure(canvas, "K", k, left, bottom - 7, upright=False)
-    _draw_notes(canvas, right + n.pixels + _NOTES_GAP, top + 10, (m, n, k), _remarks(check, plan, variant))
+    _draw_notes(canvas, right + n.pixels + _NOTES_GAP, top + 10, (m, n, k), _remarks(check, space, variant))
     return canvas.finish()
 
 
@@ -80,23 +81,23 @@ def _extents(check: ProductCheck, sizes: Any) -> list[int]:
     return extents
 
 
-def _plan(check: ProductCheck, variant: int, extents: list[int]) -> Plan:
-    """That of a product of these constant sizes, whose types do not matter."""
+def _space(check: ProductCheck, tiling: MmaTiling, extents: list[int]) -> TileSpace:
+    """Over the result itself, even if the tiling is swapped."""
     m, n, k = extents
-    a, b, y = (Matrix.whole("matrix", dace.data.Array(dace.float32, shape)) for shape in ((m, k), (k, n), (m, n)))
-    tiling, arch = picked("variant", variant, check.tilings), GpuArch.from_json(check.arch)
-    multiple = 1 if tiling.main_loop == SYMMETRIC else check.k_block_multiple  # its K blocks are no loop
-    return Plan(Product(check.subject, a, b, y), tiling, arch, k_block_multiple=multiple)
+    multiple = 1 if tiling.loop is SYMMETRIC else check.k_block_multiple  # its K blocks are no loop
+    space = TileSpace.of((m, n, k), tiling, multiple)
+    if tiling.swapped:
+        return dataclasses.replace(space, block_shape=space.block_shape[::-1], cluster=space.cluster[::-1])
+    return space
 
 
-def _axes(plan: Plan) -> list[Axis]:
+def _axes(space: TileSpace) -> list[Axis]:
     """To one scale, but for tiles that would be too thin to see."""
-    product, tiling = plan.product, plan.tiling
-    sizes = (*tiling.block_shape, tiling.k_depth)
-    counts = (*map(sympy.Mul, plan.tile_grid, tiling.cluster), plan.k_blocks)
+    sizes = (*space.block_shape, space.k_depth)
+    counts = (*map(sympy.Mul, space.grid, space.cluster), space.k_blocks)
     return [
         Axis(int(extent), size, int(count), max(_SHORTEST_TILE, _LONGEST_TILE * size / max(sizes)))
-        for extent, size, count in zip((product.m, product.n, product.k), sizes, counts, strict=True)
+        for extent, size, count in zip(space.extents, sizes, counts, strict=True)
     ]
 
 
@@ -145,9 +146,9 @@ def _draw_measure(canvas: Canvas, name: str, axis: Axis, x: float, y: float, *, 
         canvas.text(x + axis.edge / 2, y - 5, name, anchor="middle", fill=FAINT)
 
 
-def _remarks(check: ProductCheck, plan: Plan, variant: int) -> list[str]:
-    down, across = map(sympy.Mul, plan.tile_grid, plan.tiling.cluster)
-    remarks = [f"{down} x {across} block tiles, {plan.k_blocks} K block{'s' * (plan.k_blocks != 1)}"]
+def _remarks(check: ProductCheck, space: TileSpace, variant: int) -> list[str]:
+    down, across = map(sympy.Mul, space.grid, space.cluster)
+    remarks = [f"{down} x {across} block tiles, {space.k_blocks} K block{'s' * (space.k_blocks != 1)}"]
     if check.count != 1:
         remarks.append(f"for each of {shortened(check.count, 20)} products")
     if len(check.tilings) > 1:

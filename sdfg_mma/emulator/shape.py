@@ -63,8 +63,9 @@ class Entry:
 
     def resident_clusters(self, shape: LaunchShape, sm_count: int) -> int:
         blocks, size = self.resident_blocks(shape.threads, shape.dynamic_shared_bytes), math.prod(shape.cluster)
-        # A real GPU holds one cluster of any legal size, however few SMs are pretended.
-        return blocks and max(1, sm_count * blocks // size)
+        whole_gpcs, other_sms = divmod(sm_count, limits.SMS_PER_GPC)
+        clusters = whole_gpcs * (limits.SMS_PER_GPC * blocks // size) + other_sms * blocks // size
+        return blocks and max(1, clusters)  # a real GPU holds one of any legal size, however few SMs are pretended
 
     def checked(self, shape: LaunchShape) -> LaunchShape:
         """The shape with the kernel's own cluster size filled in, unless a GPU would refuse it."""

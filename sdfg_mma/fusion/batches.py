@@ -21,7 +21,7 @@ from sdfg_mma.graph.uses import Uses
 from sdfg_mma.planning.chains import plan_chain
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.contraction import Contraction
-from sdfg_mma.product.fused import FusedProduct, ProductChain
+from sdfg_mma.product.fused import FusedProduct, GroupedProduct, ProductChain
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.tensor import Tensor
 
@@ -40,7 +40,9 @@ def check_chainable(chain: Chain, arch: GpuArch, precision: str) -> None:
 
 def wants_one_kernel(chain: Chain) -> bool:
     extents = [extent for index, extent in chain.links[0].extents.items() if not chain.is_outer(index)]
-    return bool(chain.links[1:] or chain.picks) or all(one.is_number and one < _TILE_SIDE for one in extents)
+    if chain.links[0].groups:
+        return False
+    return bool(chain.links[1:]) or all(one.is_number and one < _TILE_SIDE for one in extents)
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,9 @@ class Batching:
     remark: str = ""
 
     def __post_init__(self) -> None:
-        if self.chain.picks and not self.as_one_kernel:
-            raise Unfusable(self.remark or "only a chain picks its operands by an index array")
+        picks_result = any(index in self.chain.picks for result in self.chain.outputs for index in result.indices)
+        if picks_result and not self.as_one_kernel:
+            raise Unfusable(self.remark or "only a chain picks its result by an index array")
         for link, result in itertools.product(self.chain.links, self.chain.outputs):
             is_read = any(source.name == result.name for source in link.sources.values())
             if isinstance(result.desc, data.View) and (is_read or self.chain.links[1:]):
@@ -96,7 +99,8 @@ class Batching:
         sources: dict[str, nodes.AccessNode],
         sinks: dict[str, nodes.AccessNode],
     ) -> list[nodes.Node]:
-        chain, label = self.chain, "chain" if self.as_one_kernel else "batch"
+        chain = self.chain
+        label = "chain" if self.as_one_kernel else "groups" if chain.links[0].groups else "batch"
         links = [link.noting(label, REORDERS).noting(remark=self.remark) for link in chain.links]
         latest = dict(sources)
 
@@ -121,7 +125,8 @@ class Batching:
             links = list(map(_with_batched_temporaries(state.sdfg, chain), links))
             for number, link in enumerate(links, 1):
                 written = new_accesses(link.results, is_last=number == len(links))
-                added.append(FusedProduct.add(state, connected(link, written)))
+                link = dataclasses.replace(link, picks={i: one for i, one in chain.picks.items() if i in link.extents})
+                added.append((GroupedProduct if link.lookups else FusedProduct).add(state, connected(link, written)))
                 latest |= written
             for before, after in itertools.pairwise(added):
                 for access in (one for one in state.successors(before) if not state.edges_between(one, after)):

@@ -16,10 +16,11 @@ from dace.symbolic import pystr_to_symbolic
 from sdfg_mma.arch.types import is_integer
 from sdfg_mma.codegen.guards import is_guard_of, wrapped
 from sdfg_mma.fusion.flow import Flow
+from sdfg_mma.fusion.groups import Grouping, RowSlice
 from sdfg_mma.fusion.neighbours import fuse_neighbours
 from sdfg_mma.fusion.scope import Axis, Scope, Unfusable, over_iterations
 from sdfg_mma.fusion.statements import ProductStatement
-from sdfg_mma.fusion.states import straightened
+from sdfg_mma.fusion.straightening import straightened_graph, straightened_loop
 from sdfg_mma.graph.extents import canonical, exact, forwards, provably_equal, substitute, symbols_of
 from sdfg_mma.graph.scopes import is_view
 from sdfg_mma.graph.uses import Uses
@@ -80,7 +81,8 @@ def chain_of_loop(loop: LoopRegion, uses: Uses) -> Chain:
         name in changing or (name in uses.sdfg.arrays and uses.is_written(name)) for name in symbols_of([start, last])
     ):
         raise Unfusable("its range is not fixed")
-    return _over_iterations(_read_region(loop, uses, set(axes)), axes)
+    body = straightened_loop(loop)
+    return _over_iterations(_read_region(body, uses if body is loop else Uses(body.sdfg), set(axes)), axes)
 
 
 def _links(scope: Scope, varying: set[str], picks: Collection[str] = ()) -> list[Contraction]:
@@ -149,7 +151,7 @@ def _read_nested(inside: Scope, node: nodes.NestedSDFG) -> _Body:
     """In the outer graph's names."""
     state, mapping = inside.state, {name: exact(value) for name, value in node.symbol_mapping.items()}
     varying = {name for name, value in mapping.items() if symbols_of([value]).keys() & inside.axes.keys()}
-    graph = straightened(node)
+    graph = straightened_graph(node)
     edges = {edge.dst_conn: edge for edge in state.in_edges(node)} | {e.src_conn: e for e in state.out_edges(node)}
     scalars = {inner: inside.argument_for(edge.data.data) for inner, edge in edges.items() if inner}
     arguments = {inner: name for inner, name in scalars.items() if name and name not in graph.symbols}
@@ -175,6 +177,21 @@ def _read_nested(inside: Scope, node: nodes.NestedSDFG) -> _Body:
 
 
 def _over_iterations(body: _Body, axes: dict[str, Axis]) -> Chain:
+    if (rows := RowSlice.find(body.links, body.picks)) is None:
+        _check_independent(chain := _lifted(body, axes))
+        return chain
+    grouping = Grouping(rows, body.links, body.picks, body.temporaries, axes)
+    row_indices = [grouping.row_index(link) for link in body.links]
+    whole = dataclasses.replace(body.mapped(grouping.with_all_rows), picks={})
+    if any(link.symbols.keys() & body.picks.keys() for link in whole.links):
+        raise Unfusable("it uses a group's bounds for more than its slice")
+    chain = _lifted(whole, axes)
+    links = grouping.grouped(chain.links, row_indices, *chain.batch_indices)
+    return dataclasses.replace(chain, links=tuple(links), batch_indices=())
+
+
+def _lifted(body: _Body, axes: dict[str, Axis]) -> Chain:
+    """Each axis becomes an index of the batch."""
     taken = {index for link in body.links for index in link.extents}
     indices = {name: dace.utils.find_new_name(name, taken) for name, axis in axes.items() if axis.count != 1}
     if any(axis.count.is_number and axis.count < 1 for axis in axes.values()):
@@ -215,8 +232,9 @@ def _over_iterations(body: _Body, axes: dict[str, Axis]) -> Chain:
     if any(index in picks for tensor in picks.values() for index in tensor.indices):
         raise Unfusable("one index array is read through another")
     chain = Chain(tuple(links), tuple(indices.values()), picks, frozenset(body.temporaries))
+    if not chain.outputs:
+        raise Unfusable("it has no result")
     _check_temporaries(chain)
-    _check_independent(chain)
     return chain
 
 
@@ -242,8 +260,6 @@ def _check_independent(chain: Chain) -> None:
     outer = [tensor for tensor in tensors if tensor.name not in chain.temporaries]
     if any(may_overlap(*pair) for pair in itertools.product(chain.outputs, chain.picks.values())):
         raise Unfusable("it writes an index array that it uses")
-    if not chain.outputs:
-        raise Unfusable("it has no result")
     for result, other in itertools.product(chain.outputs, outer):
         if other is result or may_overlap(result, other):
             along = zip(result.indices, other.indices, result.canonical_ranges, other.canonical_ranges, strict=False)

@@ -27,7 +27,7 @@ from sdfg_mma.fusion.statements import (
 from sdfg_mma.graph.scopes import is_view, root_of_access
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.product.contraction import Contraction
-from sdfg_mma.product.fused import FusedProduct
+from sdfg_mma.product.fused import FusedProduct, GroupedProduct
 from sdfg_mma.product.reading import is_ours, is_product, read_contraction
 from sdfg_mma.product.temporaries import Widening, widening_of
 from sdfg_mma.product.tensor import Tensor
@@ -59,7 +59,7 @@ class Flow:
     # ---- reading
 
     def _read_product(self, node: nodes.Node) -> ProductStatement | None:
-        if not (is_product(node) and is_ours(node)):
+        if not (is_product(node) and is_ours(node)) or isinstance(node, GroupedProduct):
             return None
         try:
             work = _without_unit_indices(read_contraction(self.state, node, self.scope.declared))

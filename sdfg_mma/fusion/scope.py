@@ -178,20 +178,5 @@ class Scope:
         path = state.memlet_path(link)
         viewed = path[0].src if reads else path[-1].dst
         whole = self.tensor(viewed, subset_in(viewed, link))
-        axes = _axes_of_slice(tensor.desc, whole)
+        axes = whole.axes_of_slice(tensor.desc)
         return tensor if axes is None else self.past_views(tensor.within(whole, axes))
-
-
-def _axes_of_slice(view: data.Data, whole: Tensor) -> list[int | None] | None:
-    """The view's dimension that runs along each of the container's."""
-    left, axes = [axis for axis, extent in enumerate(view.shape) if extent != 1], list[int | None]()
-    for length, (_, _, step), stride in zip(whole.lengths, whole.ranges, whole.desc.strides, strict=True):
-        fits = (
-            a for a in left if provably_equal(view.shape[a], length) and provably_equal(view.strides[a], stride * step)
-        )
-        axes.append(axis := None if length == 1 else next(fits, None))
-        if axis is not None:
-            left.remove(axis)
-        elif length != 1:
-            return None
-    return axes if not left and view.dtype == whole.dtype else None

@@ -4,14 +4,11 @@ DaCe's own state fusion gives up where a later state overwrites what an earlier 
 """
 
 import collections
-import copy
 from typing import Any
 
 import dace
-import networkx as nx
 from dace import data, nodes
 
-from sdfg_mma.codegen.guards import is_guard_of
 from sdfg_mma.graph.scopes import past_views, root_of_access
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.product.reading import is_product
@@ -24,46 +21,10 @@ def join_states(sdfg: dace.SDFG, uses: Uses) -> None:
             _join(state, uses, only_readers=True)
 
 
-def straightened(node: nodes.NestedSDFG) -> dace.SDFG:
-    """A copy of a map's body in which all symbols are set first, and the rest is one state if it can be.
-
-    DaCe cuts a body wherever it reads an index from an array, though no tasklet depends on when that happens.
-    """
-    sdfg = copy.deepcopy(node.sdfg)
-    sdfg.parent, sdfg.parent_sdfg, sdfg.parent_nsdfg_node = node.sdfg.parent, node.sdfg.parent_sdfg, node
-    assigned = [name for edge in sdfg.edges() for name in edge.data.assignments]
-    is_line = all(isinstance(block, dace.SDFGState) and sdfg.out_degree(block) <= 1 for block in sdfg.nodes())
-    if not is_line or not nx.is_directed_acyclic_graph(sdfg.nx) or node.symbol_mapping.keys() & assigned:
-        return sdfg
-    uses, states, assignments = Uses(sdfg), list(nx.topological_sort(sdfg.nx)), []
-    for state in states:
-        for edge in sdfg.out_edges(state):
-            assignments.append({name: _past_copy(state, text, uses) for name, text in edge.data.assignments.items()})
-            edge.data.assignments = {}
-    picks = {name for own in assignments for name, text in own.items() if "[" in text}
-    for state in states:  # a chain checks what it picks
-        state.remove_nodes_from([one for one in state.nodes() if is_guard_of(one, picks)])
-    for own in filter(None, reversed(assignments)):
-        sdfg.add_state_before(sdfg.start_block, "assign", is_start_block=True, assignments=own)
-    if _is_plain(states[0]):
-        _join(states[0], uses, only_readers=False)
-    return sdfg
-
-
-def _past_copy(state: dace.SDFGState, text: str, uses: Uses) -> str:
-    """An index on the GPU is first copied into a scalar. Removes that copy, and returns what it reads."""
-    if len(uses.accesses[text]) != 1:
-        return text
-    (access,) = uses.accesses[text]
-    if access not in state.nx or not state.in_degree(access) == state.degree(access) == 1:
-        return text
-    (edge,) = state.in_edges(access)
-    if not isinstance(edge.src, nodes.AccessNode) or state.in_degree(edge.src) or edge.data.data != edge.src.data:
-        return text
-    if not access.desc(state.sdfg).transient or access.desc(state.sdfg).dtype != edge.src.desc(state.sdfg).dtype:
-        return text
-    state.remove_nodes_from([access, *([edge.src] if state.degree(edge.src) == 1 else [])])
-    return f"{edge.src.data}[{edge.data.subset}]"
+def join_all(state: dace.SDFGState, uses: Uses) -> None:
+    """The state takes in all that follow it, as far as it can."""
+    if _is_plain(state):
+        _join(state, uses, only_readers=False)
 
 
 def _join(state: dace.SDFGState, uses: Uses, *, only_readers: bool) -> None:

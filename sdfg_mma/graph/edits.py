@@ -4,7 +4,7 @@ import copy
 from typing import Any, NamedTuple
 
 import dace
-from dace import nodes, subsets
+from dace import data, nodes, subsets
 
 
 class CopyEnd(NamedTuple):
@@ -53,3 +53,10 @@ def enclose(
         if not state.edges_between(source, target):
             state.add_nedge(source, target, dace.Memlet())
     return entry, exit_
+
+
+def as_argument(desc: data.Data) -> data.Data:
+    """A container as a nested graph sees it."""
+    inner = desc.as_array() if isinstance(desc, data.View | data.Reference) else desc.clone()
+    inner.transient, inner.lifetime = False, dace.AllocationLifetime.Scope
+    return inner

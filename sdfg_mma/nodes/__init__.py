@@ -18,25 +18,28 @@ from sdfg_mma.nodes.barriers import (
     Synchronize,
 )
 from sdfg_mma.nodes.block import Block
+from sdfg_mma.nodes.cluster import FragmentReceive, FragmentSend
 from sdfg_mma.nodes.fragment_memory import FragmentLoad, FragmentStore
 from sdfg_mma.nodes.host import (
     AlignmentTest,
     Evaluate,
+    FaultFlag,
     SmCount,
     TensorMapEncode,
     VariantChoice,
     Workspace,
     WorkspaceOrMatrix,
 )
+from sdfg_mma.nodes.indices import IndexLoad, ReportFault, WarpAny
 from sdfg_mma.nodes.mma import FragmentMma
 from sdfg_mma.nodes.packing import TilePack
-from sdfg_mma.nodes.patches import IndexLoad, PatchCopy
+from sdfg_mma.nodes.patches import PatchCopy
 from sdfg_mma.nodes.product_check import ProductCheck
 from sdfg_mma.nodes.queues import AsyncCommit, AsyncFence, AsyncWait
-from sdfg_mma.nodes.roles import Elect, SetRegisters, WaveIndex
+from sdfg_mma.nodes.roles import Elect, GridSize, SetRegisters, WaveIndex
 from sdfg_mma.nodes.tile_copies import TileLoad, TileStore
 from sdfg_mma.nodes.tma import TensorMapPrefetch, TmaLoad, TmaStore
-from sdfg_mma.product.fused import FusedProduct, ProductChain
+from sdfg_mma.product.fused import FusedProduct, GroupedProduct, ProductChain
 from sdfg_mma.product.structured import Symm, Symv, Trmm
 
 __all__ = [
@@ -52,6 +55,7 @@ __all__ = [
     "Block",
     "Elect",
     "Evaluate",
+    "FaultFlag",
     "FragmentAdd",
     "FragmentConvert",
     "FragmentDoubt",
@@ -59,14 +63,19 @@ __all__ = [
     "FragmentLaneSum",
     "FragmentLoad",
     "FragmentMma",
+    "FragmentReceive",
     "FragmentScale",
+    "FragmentSend",
     "FragmentStore",
     "FragmentTranspose",
     "FusedProduct",
+    "GridSize",
+    "GroupedProduct",
     "IndexLoad",
     "PatchCopy",
     "ProductChain",
     "ProductCheck",
+    "ReportFault",
     "SetRegisters",
     "SmCount",
     "Symm",
@@ -81,6 +90,7 @@ __all__ = [
     "TmaStore",
     "Trmm",
     "VariantChoice",
+    "WarpAny",
     "WaveIndex",
     "Workspace",
     "WorkspaceOrMatrix",

@@ -4,7 +4,7 @@ import dace
 from dace import properties
 
 from sdfg_mma.arch.instructions import WARP
-from sdfg_mma.codegen.launch import DEPENDENCY_WAIT
+from sdfg_mma.codegen.environments import MmaEarlyLaunch
 from sdfg_mma.codegen.printing import in_32_bits, unrolled
 from sdfg_mma.nodes.block import Block, Site, Storage, WaveBlock
 
@@ -49,8 +49,10 @@ class Synchronize(WaveBlock):
 class AwaitPreviousKernel(Block):
     """Lets the kernel start before the one ahead in its stream has ended. Global memory is off limits until here."""
 
+    launch_needs = (MmaEarlyLaunch,)
+
     def lower(self, site: Site) -> str:
-        return f'asm volatile("{DEPENDENCY_WAIT}; griddepcontrol.launch_dependents;" ::: "memory");'
+        return 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
 
 
 @properties.make_properties

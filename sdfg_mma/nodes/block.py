@@ -107,10 +107,13 @@ class LowerBlock(ExpandTransformation):
         side_effects = node.has_side_effects(sdfg) or None
         return nodes.Tasklet(as_identifier(node.label), inputs, outputs, code, language, side_effects=side_effects)
 
-    @staticmethod
-    def postprocessing(sdfg: dace.SDFG, state: dace.SDFGState, tasklet: nodes.Tasklet) -> None:
-        environment = MmaHost if tasklet.language == dace.Language.Python else MmaDevice
-        tasklet.environments = {environment.full_class_path()}
+    def apply(self, state: dace.SDFGState, sdfg: dace.SDFG, *arguments: Any, **options: Any) -> None:
+        """DaCe gives the tasklet the environments of this class, and ours differ by block."""
+        (block,), before = map(state.node, self.subgraph.values()), set(state.nodes())
+        super().apply(state, sdfg, *arguments, **options)
+        (tasklet,) = set(state.nodes()) - before
+        own = MmaHost if tasklet.language == dace.Language.Python else MmaDevice
+        tasklet.environments = {one.full_class_path() for one in (own, *block.launch_needs)}
 
 
 @dace.library.node
@@ -125,6 +128,7 @@ class Block(SavedByPublicName):
     sets_reference: ClassVar[bool] = False  # whether its result is an address for a Reference
     # Whether other threads, or the hardware's queues, see its effects: then nothing may move across it.
     ordered: ClassVar[bool] = True
+    launch_needs: ClassVar[tuple[Any, ...]] = ()  # environments that tell how its kernel is launched
 
     operand = properties.Property(dtype=str, default="", desc="The operand that this works on: A, B or Y")
 

@@ -1,5 +1,8 @@
 """Moving fragments between registers and memory. Every address follows from the fragment's layout."""
 
+import dataclasses
+from typing import Any
+
 import dace
 import sympy
 from dace import properties
@@ -17,6 +20,9 @@ from sdfg_mma.nodes.fragments import FragmentBlock, Fragments
 from sdfg_mma.nodes.wide_lines import WideLines
 
 _RUN = sympy.Symbol("_run", integer=True, nonnegative=True)
+# "matrices" is ldmatrix or stmatrix. "lines" holds a test of the call's alignment, and else moves elements.
+PATHS = "lines", "matrices", "vectors", "pairs", "planes", "elements"
+LINES, MATRICES, VECTORS, PAIRS, PLANES, ELEMENTS = PATHS
 
 
 @properties.make_properties
@@ -25,6 +31,9 @@ class _FragmentTransfer(FragmentBlock, MatrixBlock):
 
     wide = properties.Property(
         dtype=bool, default=False, desc="Whether Y moves in whole sectors where a call's layout allows that"
+    )
+    path = properties.Property(
+        dtype=str, default="", choices=["", *PATHS], desc="The way that values move; by default the fastest possible"
     )
 
     def takes_any_type(self, connector: str) -> bool:
@@ -42,14 +51,30 @@ class _FragmentTransfer(FragmentBlock, MatrixBlock):
     def lower(self, site: Site) -> str:
         memory = self.addressing(site)
         fragments = self.fragments(site, "_fragments")
-        transfer = self.transfer(fragments, memory)
-        if self.wide and self.operand == "Y" and (lines := WideLines.of(self, fragments, memory)):
+        possible = self._possible_paths(fragments, memory)
+        path = self.path or self.fastest_path(site, has_stmatrix=self.record.is_asynchronous)
+        site.require(path in possible, f"its path is {path!r}, but its operands allow only {', '.join(possible)}")
+        transfer = self.transfer(possible[1] if path == LINES else path, fragments, memory)
+        if path == LINES and (lines := WideLines.of(self, fragments, memory)):
             moves = lines.load() if self.reads == ("_matrix",) else lines.store()
             transfer = "\n".join([f"if ({lines.condition}) {{", moves, "} else {", transfer, "}"])
         return "\n".join([self.declare_lane(), memory.declare(), self.declare_extents(memory.matrix), transfer])
 
-    def transfer(self, fragments: Fragments, memory: Addressing) -> str:
+    def fastest_path(self, site: Site, *, has_stmatrix: bool) -> str:
+        paths = self._possible_paths(self.fragments(site, "_fragments"), self.addressing(site))
+        lacks_instruction = paths[0] == MATRICES and "_matrix" in self.writes and not has_stmatrix
+        return paths[1] if lacks_instruction else paths[0]
+
+    def paths(self, fragments: Fragments, memory: Addressing) -> dict[str, Any]:
+        """Whether each is possible, the fastest first."""
         raise NotImplementedError
+
+    def transfer(self, path: str, fragments: Fragments, memory: Addressing) -> str:
+        raise NotImplementedError
+
+    def _possible_paths(self, fragments: Fragments, memory: Addressing) -> list[str]:
+        in_lines = self.wide and self.operand == "Y" and WideLines.of(self, fragments, memory)
+        return [path for path, possible in ({LINES: in_lines} | self.paths(fragments, memory)).items() if possible]
 
     def _matrix_moves(self, fragments: Fragments, memory: Addressing) -> MatrixMoves | None:
         """ldmatrix and stmatrix serve whole windows of swizzled tiles."""
@@ -88,6 +113,15 @@ class FragmentLoad(_FragmentTransfer, FormedRead):
     in_vectors = properties.Property(
         dtype=bool, default=False, desc="Whether lines are contiguous and start on 16 bytes"
     )
+    interleaved = properties.Property(
+        dtype=bool, default=False, desc="Whether K is permuted, against bank conflicts; A and B must agree in this"
+    )
+
+    def addressing(self, site: Site) -> Addressing:
+        memory = super().addressing(site)
+        if self.interleaved and memory.tile is not None:
+            memory.tile = dataclasses.replace(memory.tile, interleaved_axis=K_AXES[self.operand])
+        return memory
 
     def check(self, site: Site) -> None:
         super().check(site)
@@ -101,11 +135,19 @@ class FragmentLoad(_FragmentTransfer, FormedRead):
         is_plain = self.plane is None and self.component is None and not (self.form or any(self.clips))
         site.require(is_plain or not self.in_vectors, "a clipped, split or formed window cannot be loaded in vectors")
 
-    def transfer(self, fragments: Fragments, memory: Addressing) -> str:
-        is_copy = fragments.desc.dtype == memory.matrix.dtype and not self.component
-        if is_copy and (moves := self._matrix_moves(fragments, memory)):
+    def paths(self, fragments: Fragments, memory: Addressing) -> dict[str, Any]:
+        is_copy = fragments.dtype == memory.matrix.dtype and not (self.component or self.interleaved)
+        return {
+            MATRICES: is_copy and self._matrix_moves(fragments, memory),
+            VECTORS: self.in_vectors,
+            PLANES: self.plane is not None,
+            ELEMENTS: self.plane is None,
+        }
+
+    def transfer(self, path: str, fragments: Fragments, memory: Addressing) -> str:
+        if path == MATRICES and (moves := self._matrix_moves(fragments, memory)):
             return self._load_matrices(fragments, memory, moves)
-        if self.in_vectors:
+        if path == VECTORS:
             return self._load_vectors(fragments, memory)
         element, layout = memory.element, self.layout(fragments)
         if memory.tile is not None and self.operand in K_AXES and layout.is_additive:  # saves address registers
@@ -115,7 +157,7 @@ class FragmentLoad(_FragmentTransfer, FormedRead):
             element = f"({inside} ? {element} : sdfg_mma::convert<{memory.matrix.dtype.ctype}>(0.0f))"
         if self.component is not None:
             element = f"sdfg_mma::component({element}, {self.component})"
-        if self.plane is None:
+        if path == ELEMENTS:
             value = self._converted(element, fragments)
             return self._each_value(fragments, f"{fragments.element('_fragments', VALUE)} = {value};")
         pair = f"sdfg_mma::planes(_whole[{2 * _RUN}], _whole[{2 * _RUN + 1}], {self.plane})"
@@ -175,10 +217,20 @@ class FragmentStore(_FragmentTransfer):
         dtype=bool, default=False, desc="Whether lines of global memory are contiguous, and hold whole aligned pairs"
     )
 
-    def transfer(self, fragments: Fragments, memory: Addressing) -> str:
+    def paths(self, fragments: Fragments, memory: Addressing) -> dict[str, Any]:
+        element = memory.matrix.dtype.bytes
+        axis = memory.matrix.layout.contiguous_axis if memory.tile is None else memory.tile.contiguous_axis
+        is_aligned = self.in_pairs or (memory.tile is not None and not any(self.clips))
+        has_pairs = self.record.layout(self.operand).run_length(axis) % 2 == 0 and 2 * element <= VECTOR_BYTES
+        return {
+            MATRICES: element == 2 and self._matrix_moves(fragments, memory),
+            PAIRS: is_aligned and has_pairs,
+            ELEMENTS: True,
+        }
+
+    def transfer(self, path: str, fragments: Fragments, memory: Addressing) -> str:
         ctype = memory.matrix.dtype.ctype
-        has_stmatrix = self.record.reads_shared_memory  # it came with wgmma
-        if has_stmatrix and memory.matrix.dtype.bytes == 2 and (moves := self._matrix_moves(fragments, memory)):
+        if path == MATRICES and (moves := self._matrix_moves(fragments, memory)):
             text = f"{_spelling('stmatrix', moves)} [%0], {placeholders(1, moves.matrices)};"
             inputs = [
                 f'"r"(sdfg_mma::pack(sdfg_mma::convert_pair<{ctype}>({pair})))'
@@ -186,10 +238,7 @@ class FragmentStore(_FragmentTransfer):
             ]
             store = inline_ptx(text, [], [f'"r"({memory.shared_address})', *inputs], ordered=True)
             return unrolled(MOVE, moves.count, declare_position(*moves.line), store)
-        axis = memory.matrix.layout.contiguous_axis if memory.tile is None else memory.tile.contiguous_axis
-        aligned = self.in_pairs or (memory.tile is not None and not any(self.clips))
-        run = self.record.layout(self.operand).run_length(axis)
-        if aligned and run % 2 == 0 and 2 * memory.matrix.dtype.bytes <= VECTOR_BYTES:
+        if path == PAIRS:
             return self._store_pairs(fragments, memory)
         value = f"sdfg_mma::convert<{ctype}>({fragments.element('_fragments', VALUE)})"
         return self._each_value(fragments, self.masked(f"{memory.element} = {value};"))

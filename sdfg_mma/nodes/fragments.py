@@ -9,7 +9,7 @@ import sympy
 from dace import data, properties, subsets
 
 from sdfg_mma.arch.fragment_layout import FragmentLayout
-from sdfg_mma.arch.instructions import ROLES
+from sdfg_mma.arch.instructions import ROLES, MmaInstruction
 from sdfg_mma.codegen.printing import in_32_bits
 from sdfg_mma.graph.extents import Extent, exact, range_length
 from sdfg_mma.nodes.block import Site, Storage, WaveBlock
@@ -25,10 +25,26 @@ class Fragments:
     desc: data.Data
     start: tuple[sympy.Expr, ...]  # in every dimension but the last
     grid: tuple[int, int]
+    instruction: MmaInstruction
+    role: str
 
-    @classmethod
-    def whole(cls, name: str, desc: data.Data, *index: Extent) -> "Fragments":
-        return cls(name, desc, tuple(map(exact, (*index, 0, 0))), (int(desc.shape[-3]), int(desc.shape[-2])))
+    @property
+    def dtype(self) -> dace.typeclass:
+        return self.desc.dtype
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """In elements of the matrix."""
+        rows, columns = self.instruction.layout(self.role).shape
+        return self.grid[0] * rows, self.grid[1] * columns
+
+    def for_instruction(self, other: MmaInstruction) -> "Fragments":
+        """The same registers, for a record that lays them out alike."""
+        return dataclasses.replace(self, instruction=other)
+
+    def at(self, *index: Extent) -> "Fragments":
+        """The same grid at this index of the container's outer dimensions."""
+        return dataclasses.replace(self, start=(*map(exact, index), *self.start[len(index) :]))
 
     @property
     def values(self) -> int:
@@ -41,8 +57,8 @@ class Fragments:
         ranges = [(first, first + count - 1, 1) for first, count in zip((*self.start, 0), counts, strict=True)]
         return dace.Memlet(data=self.name, subset=subsets.Range(ranges))
 
-    def part(self, corner: tuple[Extent, Extent], grid: tuple[int, int]) -> "Fragments":
-        start = (*self.start[:-2], self.start[-2] + corner[0], self.start[-1] + corner[1])
+    def part(self, first: tuple[Extent, Extent], grid: tuple[int, int]) -> "Fragments":
+        start = (*self.start[:-2], self.start[-2] + first[0], self.start[-1] + first[1])
         return dataclasses.replace(self, start=start, grid=grid)
 
     def element(self, connector: str, value: Extent) -> str:
@@ -83,7 +99,8 @@ class FragmentBlock(WaveBlock):
         memlet, desc = site.memlet(connector), site.desc(connector)
         *outer, _ = memlet.subset.ndrange()
         down, across = (int(range_length(*bounds)) for bounds in outer[-2:])
-        return Fragments(memlet.data, desc, tuple(exact(bounds[0]) for bounds in outer), (down, across))
+        start = tuple(exact(bounds[0]) for bounds in outer)
+        return Fragments(memlet.data, desc, start, (down, across), self.record, self.role_at(connector) or self.operand)
 
     def _check_fragments(self, site: Site, connector: str, role: str) -> None:
         memlet, desc = site.memlet(connector), site.desc(connector)

@@ -26,7 +26,7 @@ class HostBlock(Block):
 
 @properties.make_properties
 class VariantChoice(HostBlock):
-    """Picks the number of the variant that serves this call, and the parts that K is cut into."""
+    """Picks the number of the variant that serves this call, and the slices that K is cut into."""
 
     ordered = True
     writes = ("_variant", "_parts")
@@ -34,13 +34,15 @@ class VariantChoice(HostBlock):
     extents = properties.ShapeProperty(default=(0, 0, 0), desc="M, N and K")
     count = properties.SymbolicProperty(default=1, desc="The products in the batch")
     input_bytes = properties.SymbolicProperty(default=0, desc="The size of A and B")
+    groups = properties.SymbolicProperty(default=0, desc="Those that the rows fall into, if they do")
     rule = properties.Property(
-        dtype=str, default="", desc="Python that sets the results from _m, _n, _k, _count, _input_bytes and _sms"
+        dtype=str, default="", desc="Python that sets the results from these sizes, as _m, _count and so on, and _sms"
     )
 
     def lower(self, site: Site) -> str:
-        sizes = zip(("m", "n", "k", "count", "input_bytes"), (*self.extents, self.count, self.input_bytes), strict=True)
-        inputs = [f"_{name} = int64_t(Max({in_64_bits(value)}, int64_t(0)))" for name, value in sizes]
+        sizes = dict(zip("mnk", self.extents, strict=True))
+        sizes |= {"count": self.count, "input_bytes": self.input_bytes, "groups": self.groups}
+        inputs = [f"_{name} = int64_t(Max({in_64_bits(value)}, int64_t(0)))" for name, value in sizes.items()]
         return "\n".join([*inputs, "_sms = int64_t(sdfg_mma_sm_count())", self.rule])
 
 
@@ -138,6 +140,17 @@ class Workspace(HostBlock):
 
     def lower(self, site: Site) -> str:
         return f"_result = sdfg_mma_workspace({ROLES.index(self.operand)}, {in_64_bits(self.bytes)})"
+
+
+@properties.make_properties
+class FaultFlag(HostBlock):
+    """Points _result at the words in which kernels report bad data. Under plain `sdfg.compile()` they trap instead."""
+
+    sets_reference = True
+    writes = ("_result",)
+
+    def lower(self, site: Site) -> str:
+        return "_result = sdfg_mma_fault_flag()"
 
 
 @properties.make_properties

@@ -5,7 +5,7 @@ import sympy
 from dace import properties
 
 from sdfg_mma.arch.fragment_layout import LANE, REGISTER_BYTES
-from sdfg_mma.arch.instructions import K_AXES
+from sdfg_mma.arch.instructions import K_AXES, Place
 from sdfg_mma.arch.terms import terms_of
 from sdfg_mma.arch.types import is_complex, is_integer
 from sdfg_mma.codegen.printing import in_32_bits, inline_ptx, placeholders, unrolled
@@ -24,7 +24,8 @@ _SIGN_BITS = {dace.bfloat16: 0x80008000, dace.float32: 0x80000000}  # in a regis
 class FragmentMma(FragmentBlock):
     """_result = _accumulators + _a @ _b over a wave tile, one instruction deep in K.
 
-    For wgmma, _a and _b are windows of swizzled shared tiles, and the result is ready only after an AsyncWait.
+    An operand that the instruction finds in shared memory is a window of a swizzled tile. The result of wgmma is ready
+    only after an AsyncWait.
     """
 
     reads = ("_a", "_b", "_accumulators")
@@ -47,11 +48,12 @@ class FragmentMma(FragmentBlock):
 
     def role_at(self, connector: str) -> str | None:
         if connector in _K_AXES:
-            return None if self.record.reads_shared_memory else connector[-1].upper()
+            role = connector[-1].upper()
+            return role if self.record.place(role) == Place.REGISTERS else None
         return "Y"
 
     def has_side_effects(self, sdfg: object) -> bool:
-        return self.record.reads_shared_memory
+        return self.record.is_asynchronous
 
     def check(self, site: Site) -> None:
         super().check(site)
@@ -67,24 +69,28 @@ class FragmentMma(FragmentBlock):
             else:
                 shape = self._shared_operand(site, connector).shape
             site.require(shape == wanted, f"{connector} has shape {shape}; the accumulators need {wanted}")
-        site.require(record.reads_shared_memory or self.continues == 1, "only wgmma can ignore its accumulators")
+        site.require(record.is_asynchronous or self.continues == 1, "only wgmma can ignore its accumulators")
         site.require(record.components == 1, f"{record} takes one component at a time; use {record.issued}")
         site.require(not self.triangle or not record.tensor_cores, "tensor cores cannot leave out a triangle")
         can_negate = record.tensor_cores and record.input_type in _SIGN_BITS
         site.require(can_negate or not self.negated, "only bfloat16 and TF32 instructions can subtract")
-        if record.reads_shared_memory:
+        if record.is_asynchronous:
             in_place = site.memlet("_accumulators").data == result.name
             in_place = in_place and self.fragments(site, "_accumulators").start == result.start
             site.require(in_place, "wgmma accumulates in place; connect the same fragments on both sides")
 
     def lower(self, site: Site) -> str:
         record, (down, across) = self.record, self.fragments(site, "_result").grid
-        one = self._complex_mma if is_complex(record.input_type) else self._mma
-        one = self._wgmma if record.reads_shared_memory else one if record.tensor_cores else self._plain
         lane = [self.declare_lane()] if self.triangle else []
-        return "\n".join(
-            [*lane, unrolled(_DOWN, down, unrolled(_ACROSS, across // record.accumulator_blocks, one(site)))]
-        )
+        row = unrolled(_ACROSS, across // record.accumulator_blocks, self._one_instruction(site))
+        return "\n".join([*lane, unrolled(_DOWN, down, row)])
+
+    def _one_instruction(self, site: Site) -> str:
+        if not self.record.tensor_cores:
+            return self._plain(site)
+        if self.record.is_asynchronous:
+            return self._wgmma(site)
+        return self._complex_mma(site) if is_complex(self.record.input_type) else self._mma(site)
 
     def _values(self, site: Site, connector: str) -> list[str]:
         """Those that one instruction works on."""
@@ -97,7 +103,8 @@ class FragmentMma(FragmentBlock):
         """The same as operands of an asm statement."""
         values, dtype = self._values(site, connector), site.desc(connector).dtype
         if connector in _K_AXES and dtype.bytes <= REGISTER_BYTES:
-            sign = f" ^ {_SIGN_BITS[dtype]:#x}u" if self.negated and connector == "_a" else ""
+            negates = self.negated and not self.record.is_asynchronous  # wgmma has a flag for it
+            sign = f" ^ {_SIGN_BITS[dtype]:#x}u" if negates and connector == "_a" else ""
             if self.record.input_bits:
                 return [f'"r"(sdfg_mma::tf32({value}){sign})' for value in values]
             return [f'"r"(sdfg_mma::pack(&{value}){sign})' for value in values[:: REGISTER_BYTES // dtype.bytes]]
@@ -152,22 +159,31 @@ class FragmentMma(FragmentBlock):
         return inline_ptx(f"{self.record.ptx} {text};", vectors[0], inputs, ordered=False)
 
     def _wgmma(self, site: Site) -> str:
-        record, declarations, descriptors, transposes = self.record, [], [], []
-        for connector, corner in (("_a", (record.m * _DOWN, 0)), ("_b", (0, record.n * _ACROSS))):
+        record, outputs = self.record, self._registers(site, "_result", "+")
+        operands = [placeholders(0, len(outputs))]
+        declarations: list[str] = []
+        inputs: list[str] = []
+        transposes: list[int] = []
+        for connector, origin in (("_a", (record.m * _DOWN, 0)), ("_b", (0, record.n * _ACROSS))):
+            number = len(outputs) + len(inputs)
+            if self.role_at(connector):
+                inputs += (registers := self._registers(site, connector))
+                operands.append(placeholders(number, len(registers)))
+                continue
             memory = Addressing(connector, self._shared_operand(site, connector))
             assert memory.tile is not None
-            bits, offset = memory.tile.descriptor_bits(_K_AXES[connector]), memory.unswizzled_vectors(*corner)
+            bits, offset = memory.tile.descriptor_bits(_K_AXES[connector]), memory.unswizzled_vectors(*origin)
             declarations.append(memory.declare())
-            origin = site.shared_origin(connector)
-            descriptors.append(f'"l"(sdfg_mma::descriptor({bits:#x}ull, {origin}, {connector}, {offset}))')
+            base = site.shared_origin(connector)
+            inputs.append(f'"l"(sdfg_mma::descriptor({bits:#x}ull, {base}, {connector}, {offset}))')
+            operands.append(f"%{number}")
             transposes.append(int(memory.tile.contiguous_axis != _K_AXES[connector]))
-        outputs = self._registers(site, "_result", "+")
-        count = len(outputs)
-        scales = -1 if self.negated else 1, 1
-        options = [] if is_integer(record.input_type) else [*scales, *([] if record.needs_k_major else transposes)]
-        operands = ", ".join([placeholders(0, count), f"%{count}", f"%{count + 1}", "continues", *map(str, options)])
-        text = f"{{ .reg .pred continues; setp.ne.b32 continues, %{count + 2}, 0; {record.ptx} {operands}; }}"
-        inputs = [*descriptors, f'"r"(int{in_32_bits(self.continues)})']
+        operands.append("continues")
+        if not is_integer(record.input_type):
+            operands += map(str, [-1 if self.negated else 1, 1, *([] if record.needs_k_major else transposes)])
+        predicate = f".reg .pred continues; setp.ne.b32 continues, %{len(outputs) + len(inputs)}, 0;"
+        inputs.append(f'"r"(int{in_32_bits(self.continues)})')
+        text = f"{{ {predicate} {record.ptx} {', '.join(operands)}; }}"
         return "\n".join([*declarations, inline_ptx(text, outputs, inputs, ordered=True)])
 
     def _shared_operand(self, site: Site, connector: str) -> Matrix:

@@ -2,13 +2,12 @@
 
 import math
 
-import dace
 import sympy
 from dace import properties
 
 from sdfg_mma.codegen.printing import in_64_bits, loop
 from sdfg_mma.graph.extents import exact
-from sdfg_mma.nodes.block import Block, Site, Storage, WaveBlock
+from sdfg_mma.nodes.block import Site, Storage, WaveBlock
 from sdfg_mma.product.tensor import Tensor
 
 
@@ -79,26 +78,3 @@ class PatchCopy(WaveBlock):
         copy = f"if (_element < {count}) sdfg_mma::copy_element<{kind}>({to}, {from_});"
         rounds = loop("_round", -(-count // threads), f"const unsigned _element = {threads} * _round + _lane;", copy)
         return f"{start}\n#pragma unroll 4\n{rounds}"
-
-
-@properties.make_properties
-class IndexLoad(Block):
-    """_result = _indices, one element of an integer array."""
-
-    reads = ("_indices",)
-    writes = ("_result",)
-    extent = properties.SymbolicProperty(default=0, desc="If given, a negative index wraps, and one outside it traps")
-
-    def check(self, site: Site) -> None:
-        super().check(site)
-        site.require(isinstance(site.desc("_indices"), dace.data.Array), "_indices must lead to an array")
-        site.require(not _patch(site, "_indices").own_indices, "its memlet must name one element")
-
-    def lower(self, site: Site) -> str:
-        index, extent = f"_indices[{_offset(_patch(site, '_indices'))}]", in_64_bits(self.extent)
-        if self.extent == 0:
-            return f"_result = {index};"
-        return (
-            f"int64_t index = {index};\nindex += index < 0 ? {extent} : 0;\n"
-            f"if (index < 0 || index >= {extent}) __trap();\n_result = index;"
-        )

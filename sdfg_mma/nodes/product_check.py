@@ -39,6 +39,7 @@ class ProductCheck(HostBlock):
     layout = properties.Property(dtype=str, default="", desc="R or C for the major order of each")
     extents = properties.ShapeProperty(default=(0, 0, 0), desc="M, N and K")
     count = properties.SymbolicProperty(default=1, desc="The products in the batch")
+    has_lookups = properties.Property(dtype=bool, default=False, desc="Whether integer arrays say which operands meet")
     k_block_multiple = properties.Property(dtype=int, default=1, desc="The K loop is padded to a multiple of this")
     workspace_bytes = properties.SymbolicProperty(default=0, desc="What a call needs at most")
     lefts = properties.ShapeProperty(default=(), desc="Sizes that must equal those in `rights`")
@@ -49,20 +50,10 @@ class ProductCheck(HostBlock):
     def tilings(self) -> tuple[MmaTiling, ...]:
         return tuple(map(MmaTiling.from_json, self.tiling_fields.splitlines()))
 
-    @tilings.setter
-    def tilings(self, tilings: tuple[MmaTiling, ...]) -> None:
-        self.tiling_fields = "\n".join(tiling.to_json() for tiling in tilings)
-
     @property
     def requirements(self) -> list[Requirement]:
         parts = zip(self.lefts, self.rights, self.complaints.splitlines(), strict=True)
         return [Requirement(*fields) for fields in parts]
-
-    @requirements.setter
-    def requirements(self, requirements: list[Requirement]) -> None:
-        self.lefts = tuple(requirement.left for requirement in requirements)
-        self.rights = tuple(requirement.right for requirement in requirements)
-        self.complaints = "\n".join(requirement.complaint for requirement in requirements)
 
     def check(self, site: Site) -> None:
         if not self.runs_on_host(site):

@@ -1,8 +1,20 @@
-"""Giving the waves of a block different jobs."""
+"""Giving the blocks of a grid, and the waves of a block, their jobs."""
 
 from dace import properties
 
+from sdfg_mma.codegen.environments import MmaPersistentGrid
 from sdfg_mma.nodes.block import Block, Site, WaveBlock
+
+
+@properties.make_properties
+class GridSize(Block):
+    """_result = the blocks that were launched: as many of the map's as can be resident, which take over the rest."""
+
+    writes = ("_result",)
+    launch_needs = (MmaPersistentGrid,)
+
+    def lower(self, site: Site) -> str:
+        return "_result = gridDim.x;"
 
 
 @properties.make_properties

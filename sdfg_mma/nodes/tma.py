@@ -74,11 +74,12 @@ class TmaLoad(_TmaCopy):
         barrier_at(site)
 
     def lower(self, site: Site) -> str:
-        form, barrier = "shared::cluster.global.mbarrier::complete_tx::bytes", f'"r"({barrier_at(site)})'
+        source, barrier = ".global.mbarrier::complete_tx::bytes", f'"r"({barrier_at(site)})'
         if self.receivers == 0:
-            return self._each_box(site, form + " {tile}, {box}, [%0]", barrier)
+            return self._each_box(site, '" SDFG_MMA_OWN_SHARED "' + source + " {tile}, {box}, [%0]", barrier)
         receivers = f'"h"(uint16_t{in_32_bits(self.receivers)})'
-        return self._each_box(site, form + ".multicast::cluster {tile}, {box}, [%0], %1", barrier, receivers)
+        form = "shared::cluster" + source + ".multicast::cluster {tile}, {box}, [%0], %1"
+        return self._each_box(site, form, barrier, receivers)
 
 
 @properties.make_properties

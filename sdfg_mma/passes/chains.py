@@ -7,7 +7,7 @@ import dace
 from dace import nodes
 
 from sdfg_mma.errors import UnsupportedInKernel, UnsupportedProduct
-from sdfg_mma.expansions.chain import chain_graph
+from sdfg_mma.expansions.host.chain import chain_graph
 from sdfg_mma.graph.scopes import in_kernel
 from sdfg_mma.nodes import ProductChain
 from sdfg_mma.passes.options import Options
@@ -21,7 +21,7 @@ from sdfg_mma.product.tensor import Tensor
 
 @dataclass(frozen=True)
 class ChainExpansion:
-    """As an Expansion."""
+    """As a ProductExpansion."""
 
     state: dace.SDFGState
     node: ProductChain
@@ -53,10 +53,11 @@ class ChainExpansion:
 
         chain = outer.mapped(renamed)
         plan = plan_chain(arch, chain, self.options.precision)
-        body, checks = chain_graph(arch, chain, plan)
-        for check, link in zip(checks, plan.links, strict=True):
-            check.tilings, check.explanation = (link.tiling,), _explanation(plan.teams, plan.shared_bytes)
-            context.sign(check, link.work, self.node, [remark_on(arch, link.work, link.tiling)])
+        remarks = [remark_on(arch, link.work, link.tiling) for link in plan.links]
+        provenances = [
+            context.provenance(link.work, self.node, [remark]) for link, remark in zip(plan.links, remarks, strict=True)
+        ]
+        body = chain_graph(arch, chain, plan, provenances)
         ends = {f"_in_{n}": one for n, one in enumerate(chain.inputs)}
         ends |= {f"_out_{n}": one for n, one in enumerate(chain.outputs)}
         connectors = {edge: ends[name].name for name, edge in edges_by_connector(self.state, self.node).items()}
@@ -66,7 +67,3 @@ class ChainExpansion:
 def _inner_names(chain: Chain) -> dict[tuple, str]:
     keys, symbols = dict.fromkeys(map(chain.key, (*chain.inputs, *chain.outputs))), chain.symbols
     return {key: dace.utils.find_new_name(f"X{number}", symbols) for number, key in enumerate(keys)}
-
-
-def _explanation(teams: int, shared_bytes: int) -> str:
-    return f"A block works on {teams} of the chain's elements at a time, in {shared_bytes} bytes of shared memory."

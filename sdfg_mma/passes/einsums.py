@@ -1,4 +1,4 @@
-"""An einsum of three or more operands becomes a chain of products; every other product is expanded as it is."""
+"""An einsum of three or more operands becomes a sequence of products."""
 
 import copy
 from dataclasses import dataclass
@@ -11,17 +11,15 @@ from dace.libraries import blas
 
 from sdfg_mma.arch.types import common_type, is_element_type
 from sdfg_mma.errors import UnsupportedInKernel, UnsupportedProduct
-from sdfg_mma.expansions.builder import as_argument
+from sdfg_mma.graph.edits import as_argument
 from sdfg_mma.graph.extents import range_length, upper_bound
 from sdfg_mma.graph.scopes import in_kernel, root_container
-from sdfg_mma.nodes import ProductChain
-from sdfg_mma.passes.chains import ChainExpansion
-from sdfg_mma.passes.expansion import Expansion
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.products import ProductExpansion
 from sdfg_mma.passes.replacing import ExpansionContext, blamed_on, keep_implicit_addend, replace_by_graph
 from sdfg_mma.product.notation import einsum_words
 
-_UNKNOWN_EXTENT = 100  # only orders the chain
+_UNKNOWN_EXTENT = 100  # only orders the products
 
 
 @dataclass(frozen=True)
@@ -30,46 +28,38 @@ class EinsumExpansion:
     node: blas.Einsum
     options: Options
 
+    @classmethod
+    def decide(cls, state: dace.SDFGState, node: blas.Einsum, options: Options) -> "EinsumExpansion":
+        with blamed_on(node):
+            if in_kernel(state, node):
+                raise UnsupportedInKernel("inside a kernel an einsum takes two operands; split it")
+            pairs, _ = _in_pairs(state, node)
+        _decide_links(pairs, options)
+        return cls(state, node, options)
+
     def apply(self, context: ExpansionContext) -> nodes.NestedSDFG:
         keep_implicit_addend(self.state, self.node)
-        chain, connectors = _chain(self.state, self.node)
-        nested = replace_by_graph(self.state, self.node, chain, connectors, {})
-        for link in _decide_links(chain, self.options):
+        pairs, connectors = _in_pairs(self.state, self.node)
+        nested = replace_by_graph(self.state, self.node, pairs, connectors, {})
+        for link in _decide_links(pairs, self.options):
             context.notes[link.node] = context.notes.get(self.node, [])
             link.apply(context)
         return nested
 
 
-Decision = Expansion | EinsumExpansion | ChainExpansion
+def _decide_links(pairs: dace.SDFG, options: Options) -> list[ProductExpansion]:
+    links = [(state, node) for node, state in pairs.all_nodes_recursive() if isinstance(node, blas.Einsum)]
+    return [ProductExpansion.decide(state, node, options) for state, node in links]
 
 
-def decide(state: dace.SDFGState, node: nodes.LibraryNode, options: Options) -> Decision:
-    """As `Expansion.decide`, for any product node."""
-    if isinstance(node, ProductChain):
-        return ChainExpansion.decide(state, node, options)
-    if not isinstance(node, blas.Einsum) or node.einsum_str.count(",") < 2:
-        return Expansion.decide(state, node, options)
-    with blamed_on(node):
-        if in_kernel(state, node):
-            raise UnsupportedInKernel("inside a kernel an einsum takes two operands; split it")
-        chain, _ = _chain(state, node)
-    _decide_links(chain, options)
-    return EinsumExpansion(state, node, options)
-
-
-def _decide_links(chain: dace.SDFG, options: Options) -> list[Expansion]:
-    links = [(state, node) for node, state in chain.all_nodes_recursive() if isinstance(node, blas.Einsum)]
-    return [Expansion.decide(state, node, options) for state, node in links]
-
-
-def _chain(state: dace.SDFGState, node: blas.Einsum) -> tuple[dace.SDFG, dict[Any, str]]:
+def _in_pairs(state: dace.SDFGState, node: blas.Einsum) -> tuple[dace.SDFG, dict[Any, str]]:
     """The graph, and its container for each of the node's edges."""
     words, output = einsum_words(node.einsum_str)
     inputs = sorted((edge for edge in state.in_edges(node) if edge.data.data), key=lambda edge: edge.dst_conn)
     edges = [*inputs, *(edge for edge in state.out_edges(node) if edge.data.data)]
     if len(inputs) != len(words) or len(edges) != len(words) + 1:
         raise UnsupportedProduct("it needs one edge for each operand and the result; connect them")
-    sdfg, connectors = dace.SDFG("mma_chain"), {edge: f"_operand_{number}" for number, edge in enumerate(edges)}
+    sdfg, connectors = dace.SDFG("mma_einsum"), {edge: f"_operand_{number}" for number, edge in enumerate(edges)}
     for name, dtype in (state.symbols_defined_at(node) | state.sdfg.symbols).items():
         sdfg.add_symbol(name, dtype)
     memlets, extents = [], dict[str, Any]()

@@ -20,10 +20,10 @@ from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.transformations import arch_property, fusing
 from sdfg_mma.graph.scopes import enclosing_nodes
 from sdfg_mma.nodes import Synchronize
-from sdfg_mma.passes.einsums import Decision, decide
-from sdfg_mma.passes.numpy_rules import follow_numpy
+from sdfg_mma.passes.decisions import Decision, decide
 from sdfg_mma.passes.offload import is_on_gpu
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.pipeline import Job, Phase
 from sdfg_mma.passes.replacing import ExpansionContext
 from sdfg_mma.product.fused import IMPLEMENTATION
 from sdfg_mma.product.reading import PRODUCT_NODES, is_product
@@ -141,7 +141,7 @@ class _Specialize(SpecializeMatMul):
 def _applied(decision: Decision) -> nodes.NestedSDFG:
     nested = decision.apply(ExpansionContext(decision.state.sdfg))
     decision.state.sdfg.reset_cfg_list()
-    follow_numpy(nested.sdfg)
+    Job(nested.sdfg, decision.options).run(Phase.REPAIR, Phase.REPAIR)
     return nested
 
 

@@ -3,7 +3,7 @@
 import dace
 
 from sdfg_mma.errors import MmaError
-from sdfg_mma.passes.offload import product_nodes
+from sdfg_mma.passes.decisions import product_nodes
 from sdfg_mma.passes.report import Report
 from sdfg_mma.product.reading import is_ours
 

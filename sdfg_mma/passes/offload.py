@@ -8,22 +8,17 @@ from dace import data, nodes
 
 from sdfg_mma.codegen.environments import MmaDevice
 from sdfg_mma.errors import MmaError, UnsupportedInKernel
-from sdfg_mma.graph.scopes import enclosing_maps, enclosing_nodes, in_program_order, root_container
+from sdfg_mma.graph.scopes import enclosing_maps, enclosing_nodes, root_container
 from sdfg_mma.nodes import Block
 from sdfg_mma.passes.callbacks import keep_callbacks_on_host
-from sdfg_mma.passes.einsums import decide
+from sdfg_mma.passes.decisions import decide, product_nodes
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.ranges import name_tangled_bounds
 from sdfg_mma.passes.replacing import keep_implicit_addend
 from sdfg_mma.product.fused import FusedNode
-from sdfg_mma.product.reading import is_product
 
 Schedule, Storage = dace.ScheduleType, dace.StorageType
 _COMMUNICATION = "dace.libraries.comm.", "dace.libraries.pblas."
-
-
-def product_nodes(sdfg: dace.SDFG) -> list[tuple[dace.SDFGState, nodes.LibraryNode]]:
-    return [(state, node) for state, node in in_program_order(sdfg) if is_product(node)]
 
 
 def needs_offload(sdfg: dace.SDFG) -> bool:

@@ -10,6 +10,7 @@ from dace import nodes
 
 from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.errors import MmaError, UnsupportedProduct
+from sdfg_mma.expansions.host.check import Provenance
 from sdfg_mma.graph.scopes import enclosing_maps
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.nodes import ProductCheck
@@ -29,13 +30,15 @@ class ExpansionContext:
         self.uses = functools.cache(Uses)
         self._serial = max((check.serial for check in checks_in(sdfg.root_sdfg)), default=-1)
 
-    def sign(self, check: ProductCheck, work: Contraction, node: nodes.Node, remarks: Sequence[str]) -> None:
+    def provenance(self, work: Contraction, node: nodes.Node, remarks: Sequence[str]) -> Provenance:
         self._serial += 1
-        check.serial, check.subject, check.fused = self._serial, work.label, "\n".join(map(legible, work.fused))
-        check.remark = "; ".join(
-            filter(None, dict.fromkeys([*remarks, check.remark, *work.remarks, *self.notes.get(node, ())]))
+        return Provenance(
+            subject=work.label,
+            serial=self._serial,
+            fused=[legible(name) for name in work.fused],
+            remarks=[*remarks, *work.remarks, *self.notes.get(node, ())],
+            late_reads=[tensor.name for tensor in work.sources.values() if tensor.late],
         )
-        check.late_reads = " ".join(tensor.name for tensor in work.sources.values() if tensor.late)
 
 
 def take_turns(state: dace.SDFGState, node: nodes.Node) -> None:

@@ -1,16 +1,20 @@
 """What became of each product of a graph."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import dace
 import sympy
+from dace import nodes
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.instructions import MmaInstruction
 from sdfg_mma.arch.tiling import MmaTiling
+from sdfg_mma.graph.scopes import in_program_order
 from sdfg_mma.nodes import ProductCheck
+from sdfg_mma.product.reading import is_product
 from sdfg_mma.tables import Rows, as_html_listing, as_html_table, as_table
 
 _EMPTY = "No matrix products."
@@ -33,7 +37,8 @@ class ReportEntry:
     @classmethod
     def of(cls, check: ProductCheck, wanted: GpuArch) -> "ReportEntry":
         arch = GpuArch.from_json(check.arch)
-        reason = "; ".join(filter(None, [f"it was already expanded for {arch}" * (arch != wanted), check.remark]))
+        earlier = f"it was already expanded for {arch}" if arch != wanted else ""
+        reason = "; ".join(filter(None, [earlier, check.remark]))
         sizes = {"extents": tuple(check.extents), "count": check.count, "workspace_bytes": check.workspace_bytes}
         choice = {"tiling": check.tilings[0], "variants": check.tilings, "explanation": check.explanation}
         return cls(name=check.subject, reason=reason, fused=tuple(check.fused.splitlines()), **choice, **sizes)
@@ -56,6 +61,16 @@ class Report(Sequence[ReportEntry]):
 
     def __init__(self, entries: Sequence[ReportEntry]) -> None:
         self._entries = tuple(entries)
+
+    @classmethod
+    def of(cls, sdfg: dace.SDFG, refusals: Mapping[nodes.Node, str], arch: GpuArch) -> "Report":
+        entries = []
+        for _, node in in_program_order(sdfg):
+            if isinstance(node, ProductCheck):
+                entries.append(ReportEntry.of(node, arch))
+            elif is_product(node):
+                entries.append(ReportEntry(name=node.label, reason=refusals[node]))
+        return cls(entries)
 
     def __getitem__(self, index: Any) -> Any:
         return self._entries[index]

@@ -9,9 +9,9 @@ import dace
 from dace import data, nodes, subsets
 from dace.sdfg import utils
 
-from sdfg_mma.graph.extents import exact, provably_equal, range_length
 from sdfg_mma.graph.scopes import is_view, subset_in
 from sdfg_mma.product.reading import OperandEdges, result_type
+from sdfg_mma.product.tensor import Tensor
 
 
 def bypass_slices(state: dace.SDFGState, node: nodes.LibraryNode) -> None:
@@ -53,17 +53,9 @@ def _bypass(state: dace.SDFGState, node: nodes.LibraryNode, edge: Any) -> bool:
 
 def _in_viewed(part: subsets.Range, view: data.Data, covered: subsets.Range, whole: data.Data) -> subsets.Range | None:
     """A part of a matrix view in the viewed container's indices; None unless the view is a plain slice."""
-    ranges = [tuple(map(exact, bounds)) for bounds in covered.ndrange()]
-    axes = [0, 1] if len(ranges) == 2 else [axis for axis, bounds in enumerate(ranges) if range_length(*bounds) != 1]
-    if len(view.shape) != 2 or len(axes) != 2 or view.dtype != whole.dtype or any(view.offset):
+    outer = Tensor.of("", whole, (), covered)
+    if len(view.shape) != 2 or any(view.offset) or (axes := outer.axes_of_slice(view)) is None:
         return None
-    for axis, extent, stride, bounds in zip(axes, view.shape, view.strides, part.ndrange(), strict=True):
-        start, _, step = ranges[axis]
-        if not (
-            provably_equal(extent, range_length(*ranges[axis])) and provably_equal(stride, whole.strides[axis] * step)
-        ):
-            return None
-        first, last, inner_step = map(exact, bounds)
-        ranges[axis] = start + step * first, start + step * last, step * inner_step
     # Only the last two dimensions may be a matrix's if it has an extent of 1, or if it could be taken for a batch.
-    return subsets.Range(ranges) if axes == [len(ranges) - 2, len(ranges) - 1] else None
+    own = [None if extent == 1 and len(axes) == 2 else axis for axis, extent in enumerate(view.shape)]
+    return Tensor.of("", view, (None, None), part).within(outer, axes).memlet.subset if axes[-2:] == own else None

@@ -1,10 +1,8 @@
-"""Whether a tuned loop can read an operand where it lies, or needs a packed copy of it."""
+"""Whether a matrix can be moved in 16-byte vectors."""
 
 import enum
 
-from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
-from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.graph.extents import exact, provably_multiple
 from sdfg_mma.product.forms import Formed, Nibbles
 from sdfg_mma.product.layout import may_be_one
@@ -45,12 +43,3 @@ def _alignment_of_pairs(matrix: Formed) -> Aligned:
     if provably_multiple(depth, 2):
         return stored
     return Aligned.NEVER if depth.is_number or stored == Aligned.NEVER else Aligned.SOMETIMES
-
-
-def readable_in_place(matrix: Matrix, role: str, tiling: MmaTiling) -> Aligned:
-    instruction = tiling.instruction
-    wrong_major = instruction.needs_k_major and matrix.layout.contiguous_axis != K_AXES[role]
-    converted = matrix.dtype != instruction.element_type(role) or instruction.components > 1
-    if converted or wrong_major or len(matrix.batch_axes) > TMA_BATCH_AXES:
-        return Aligned.NEVER
-    return alignment(matrix)

@@ -1,6 +1,7 @@
 """Which instructions can compute a product of given types, and in how many terms."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 
 import dace
@@ -58,6 +59,7 @@ class Arithmetic:
         operands = " and ".join(dict.fromkeys(dtype.to_string() for dtype in (self.a, self.b)))
         return operands if self.sums == common_type(self.a, self.b) else f"{operands} summed in {self.sums.to_string()}"
 
+    @functools.cache  # noqa: B019  (there are few)
     def instructions(self, arch: GpuArch, precision: str) -> list[MmaInstruction]:
         """The fastest first. The last is always the scalar record."""
         known = map(self._lifted, arch.instructions)
@@ -70,14 +72,18 @@ class Arithmetic:
 
         return [*sorted(usable, key=cost), scalar(self.sums)]
 
+    def swapped(self) -> "Arithmetic":
+        return Arithmetic(self.b, self.a, self.sums)
+
     def precision_of(self, instruction: MmaInstruction) -> str:
         return "full" if self._is_full(instruction) else "fast"
 
     def fitted(self, tiling: MmaTiling) -> MmaTiling:
         """The tiling with as many planes as these types take."""
         instruction = self._lifted(tiling.instruction)
-        if (planes := self._planes(instruction)) is None:
-            raise MmaError(f"{tiling.instruction} does not multiply {self}: take that type's instruction.")
+        own = self.swapped() if tiling.swapped else self
+        if (planes := own._planes(instruction)) is None:
+            raise MmaError(f"{tiling.instruction} does not multiply {own}: take that type's instruction.")
         return dataclasses.replace(tiling, instruction=instruction, planes=planes)
 
     @property

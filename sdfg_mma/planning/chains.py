@@ -28,12 +28,12 @@ _RAW_COST = 8  # of loading and converting one value, where ldmatrix brings it f
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """Shared memory for one operand of up to two dimensions: one for the block if `shared`, else one for each team."""
+    """Shared memory for an operand of up to two dimensions: one for each team, unless it is common to all elements."""
 
     dtype: dace.typeclass
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    shared: bool
+    is_common: bool
 
     @property
     def size(self) -> int:
@@ -44,7 +44,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Planes:
-    """A shared operand as an instruction wants it: split, padded with zeros, and contiguous along K."""
+    """A common operand as an instruction wants it: split, padded with zeros, and contiguous along K."""
 
     source: Slot
     k_dimension: int | None  # of the source; links that sum over different ones cannot share the planes
@@ -90,7 +90,7 @@ class ChainPlan:
 
     @property
     def shared_bytes(self) -> int:
-        slots = sum(slot.size * slot.dtype.bytes * (1 if slot.shared else self.teams) for slot in self.slots)
+        slots = sum(slot.size * slot.dtype.bytes * (1 if slot.is_common else self.teams) for slot in self.slots)
         return slots + sum(planes.bytes for planes in self.planes)
 
     def resident_blocks(self, arch: GpuArch) -> int:
@@ -157,18 +157,18 @@ def _slot_for(chain: Chain, tensor: Tensor) -> Slot:
     """Laid out as in global memory if one span is cheaper than its lines, since it fetches the same sectors."""
     indices, element = chain.inner_indices(tensor), tensor.dtype.bytes
     shape, strides = tuple(int(tensor.extent(i)) for i in indices), tuple(tensor.stride(i) for i in indices)
-    is_free = tensor.name in chain.temporaries or chain.is_shared(tensor)  # then only banks matter
+    is_free = tensor.name in chain.temporaries or chain.is_common(tensor)  # then only banks matter
     if not is_free and all(stride.is_number and stride > 0 for stride in strides):
         own = tuple(map(int, strides))
         lines = math.prod(extent for extent, stride in zip(shape, own, strict=True) if stride != 1)
         gaps = _span(shape, own) - math.prod(shape)
         if 0 <= gaps <= math.prod(shape) and gaps * element <= (lines - 1) * SECTOR_BYTES:
-            return Slot(tensor.dtype, shape, own, shared=False)
+            return Slot(tensor.dtype, shape, own, is_common=False)
     if len(shape) < 2:
-        return Slot(tensor.dtype, shape, (1,) * len(shape), chain.is_shared(tensor))
+        return Slot(tensor.dtype, shape, (1,) * len(shape), chain.is_common(tensor))
     fast = _summed_dimension(chain, tensor)
     pitch = _pitch(shape[fast], element)
-    return Slot(tensor.dtype, shape, (pitch, 1) if fast else (1, pitch), chain.is_shared(tensor))
+    return Slot(tensor.dtype, shape, (pitch, 1) if fast else (1, pitch), chain.is_common(tensor))
 
 
 def _summed_dimension(chain: Chain, tensor: Tensor) -> int:
@@ -191,7 +191,7 @@ def _result_slot(chain: Chain, work: Contraction, result: Tensor, slots: dict[st
     if readers and all(role not in ("a", "b") and one.indices == result.indices for role, one in readers.items()):
         return slots[next(iter(readers))]
     wanted = _slot_for(chain, result)
-    fitting = (slot for slot in free if (slot.dtype, slot.shape, slot.shared) == (wanted.dtype, wanted.shape, False))
+    fitting = (slot for slot in free if (slot.dtype, slot.shape, slot.is_common) == (wanted.dtype, wanted.shape, False))
     return next(fitting, wanted)
 
 
@@ -206,8 +206,8 @@ def _link(arch: GpuArch, chain: Chain, work: Contraction, slots: dict[str, Slot]
         raise UnsupportedProduct(f"{work.label} is no plain matrix product in each element")
     m, n, k = (next(iter(group), None) for group in groups)
     (rows, columns, depth), arithmetic = _extents(work, (m, n, k)), Arithmetic.of(work)
-    instruction = next(one for one in arithmetic.instructions(arch, precision) if not one.reads_shared_memory)
-    prepared = [role for role in "AB" if slots[role.lower()].shared and _has_ldmatrix(instruction, role)]
+    instruction = next(one for one in arithmetic.instructions(arch, precision) if not one.is_asynchronous)
+    prepared = [role for role in "AB" if slots[role.lower()].is_common and _has_ldmatrix(instruction, role)]
     tiling = _tiling(arithmetic.fitted(MmaTiling(instruction=instruction)), (rows, columns), prepared)
 
     line_bytes = round_up(depth, instruction.k) * instruction.input_type.bytes

@@ -9,18 +9,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from sdfg_mma.arch.gpus import GpuArch
-from sdfg_mma.arch.instructions import WARP
+from sdfg_mma.arch.instructions import WARP, Place
 from sdfg_mma.arch.swizzle import SECTOR_BYTES
-from sdfg_mma.arch.tiling import PIPELINED, VECTOR, WARP_SPECIALIZED, MmaTiling
+from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.planning.formulas import Number, least, most, rounded_up
 
-MOST_PARTS = 256
+MOST_SLICES = 256
 # Bytes that one SM moves in a cycle.
-_SHARED_RATE, _LOAD_RATE, _STORE_RATE, _DRAM_RATE = 128, 48, 64, 12
+_SHARED_RATE, _LOAD_RATE, _STORE_RATE, _CLUSTER_RATE, _DRAM_RATE = 128, 48, 64, 32, 12
+_DATA_CENTRE_RATE = 1024  # float16 multiply-adds, of an A100
 # Cycles.
-_LOAD_LATENCY, _DRAIN, _START, _CLUSTER_START, _SECOND_KERNEL = 800, 300, 100, 400, 4000
-_SHORTEST_PART = 4  # K blocks
-_SUMS_PER_ROUND = 1024  # elements that an SM adds the parts of at once
+_LOAD_LATENCY, _DRAIN = 800, 300
+_START, _CLUSTER_START, _CLUSTER_BARRIER, _SECOND_KERNEL = 100, 400, 300, 4000
+_SHORTEST_SLICE = 4  # K blocks
+_SUMS_PER_ROUND = 1024  # elements that an SM adds the slices of at once
 
 Let = Callable[[str, Number], Number]  # names a value that is used again
 
@@ -36,6 +38,7 @@ class Size:
     input_bytes: Number  # of A and B, over the whole batch
     sms: Number
     result_element_bytes: int
+    groups: Number = 0  # that the rows fall into, each with tiles of its own
 
     @property
     def room(self) -> Number:
@@ -48,8 +51,8 @@ class Estimate:
     """What the model expects of one tiling."""
 
     tiling: MmaTiling
-    parts: Number
-    blocks: Number  # tiles of one thread block each, over all parts of K
+    slices: Number
+    blocks: Number  # tiles of one thread block each, over all slices of K
     rounds: Number  # tiles that the busiest SM gets
     wave_slots: Number  # blocks that those rounds have room for
     loaded_bytes: Number  # from L2, by all blocks
@@ -64,41 +67,47 @@ def as_is(name: str, value: Number) -> Number:
     return value
 
 
-def parts_that_fill(tiling: MmaTiling, size: Size) -> Number:
-    """As many parts of K as there are idle SMs for."""
+def slices_that_fill(tiling: MmaTiling, size: Size) -> Number:
+    """As many slices of K as there are idle SMs for."""
     idle = _slots(tiling, size) // most(1, _tiles(tiling, size))
-    return parts_that_fit(tiling, size, least(idle, size.k // (_SHORTEST_PART * tiling.k_depth)))
+    return slices_that_fit(tiling, size, least(idle, size.k // (_SHORTEST_SLICE * tiling.cluster_k * tiling.k_depth)))
 
 
-def parts_that_fit(tiling: MmaTiling, size: Size, wanted: Number) -> Number:
+def slices_that_fit(tiling: MmaTiling, size: Size, wanted: Number) -> Number:
     padding = SECTOR_BYTES // tiling.instruction.accumulator_type.bytes  # of each line of the partial sums, at most
-    one_part = size.count * (size.m * size.n + padding * most(size.m, size.n)) * _sum_bytes(tiling)
-    return most(1, least(wanted, tiling.k_parts, size.k // tiling.k_depth, size.room // most(1, one_part)))
+    one_slice = size.count * (size.m * size.n + padding * most(size.m, size.n)) * _sum_bytes(tiling)
+    return most(1, least(wanted, tiling.k_parts, size.k // tiling.k_depth, size.room // most(1, one_slice)))
 
 
-def estimate(arch: GpuArch, tiling: MmaTiling, size: Size, parts: Number = 1, let: Let = as_is) -> Estimate:
-    slots, tiles = _slots(tiling, size), _tiles(tiling, size) * parts
+def estimate(arch: GpuArch, tiling: MmaTiling, size: Size, slices: Number = 1, let: Let = as_is) -> Estimate:
+    slots, tiles = _slots(tiling, size), _tiles(tiling, size) * slices
     rounds = let("rounds", rounded_up(tiles, slots))
-    k_blocks = rounded_up(rounded_up(size.k, tiling.k_depth), parts)
+    k_blocks = rounded_up(rounded_up(size.k, tiling.k_depth), slices * tiling.cluster_k)
     loaded = let("loaded", _loaded_bytes(tiling, size))
-    loads = let("loads", most(loaded // _LOAD_RATE, _LOAD_LATENCY // max(1, tiling.stages - 1)))
+    loads = let("loads", most(loaded // _load_rate(arch), _LOAD_LATENCY // max(1, tiling.stages - 1)))
     loop = let("loop", k_blocks * _side_by_side(_issue_cycles(arch, tiling), loads))
 
     store = _store_cycles(tiling, size)
-    on_sms = rounds * most(loop, store) + store if _stores_overlap(arch, tiling) else rounds * (loop + store)
+    start = _CLUSTER_START if tiling.cluster_size > 1 else _START
+    if tiling.cluster_k > 1:  # each tile has a cluster of its own
+        on_sms = rounds * (loop + store + start + _LOAD_LATENCY) + -(start + _LOAD_LATENCY)
+    elif _stores_overlap(arch, tiling):
+        on_sms = rounds * most(loop, store) + store
+    else:
+        on_sms = rounds * (loop + store)
     result = size.count * size.m * size.n
     in_memory = let("in_memory", (size.input_bytes + result * size.result_element_bytes) // (_DRAM_RATE * size.sms))
-    cycles = _side_by_side(let("on_sms", on_sms), in_memory) + (_CLUSTER_START if tiling.cluster_size > 1 else _START)
-    if parts != 1:
-        traffic = 2 * parts * result * _sum_bytes(tiling) // (_LOAD_RATE * size.sms)
+    cycles = _side_by_side(let("on_sms", most(0, on_sms)), in_memory) + start
+    if slices != 1:
+        traffic = 2 * slices * result * _sum_bytes(tiling) // (_LOAD_RATE * size.sms)
         cycles += _SECOND_KERNEL + traffic + result // (_SUMS_PER_ROUND * size.sms) * _LOAD_LATENCY
     blocks, wave_slots = tiles * tiling.cluster_size, rounds * slots * tiling.cluster_size
-    return Estimate(tiling, parts, blocks, rounds, wave_slots, blocks * k_blocks * loaded, cycles)
+    return Estimate(tiling, slices, blocks, rounds, wave_slots, blocks * k_blocks * loaded, cycles)
 
 
 def best_estimate(arch: GpuArch, tiling: MmaTiling, size: Size) -> Estimate:
-    """With K whole, or in parts if the tiling allows that and it is faster."""
-    options = (estimate(arch, tiling, size, parts) for parts in sorted({1, parts_that_fill(tiling, size)}))
+    """With K whole, or in slices if the tiling allows that and it is faster."""
+    options = (estimate(arch, tiling, size, slices) for slices in sorted({1, slices_that_fill(tiling, size)}))
     return min(options, key=lambda one: one.cycles)
 
 
@@ -107,20 +116,30 @@ def _side_by_side(one: Number, other: Number) -> Number:
     return most(one, other) + least(one, other) // 8
 
 
+def _load_rate(arch: GpuArch) -> int:
+    """A card with slower tensor cores has a slower L2 too."""
+    return _LOAD_RATE if arch.half_rate >= _DATA_CENTRE_RATE else _LOAD_RATE // 2
+
+
 def _tiles(tiling: MmaTiling, size: Size) -> Number:
-    rows, columns = tiling.cluster_shape
-    return size.count * rounded_up(size.m, rows) * rounded_up(size.n, columns)
+    rows, columns = tiling.result_tile
+    padded = size.m + size.groups * (rows // 2) if size.groups else size.m  # a group's last tile is half full
+    return size.count * rounded_up(padded, rows) * rounded_up(size.n, columns)
 
 
 def _slots(tiling: MmaTiling, size: Size) -> Number:
-    """Clusters that run at full speed together. The vector loop needs two blocks to keep an SM's loads under way."""
-    return 2 * size.sms if tiling.main_loop == VECTOR else most(1, size.sms // tiling.cluster_size)
+    """Clusters that run at full speed together."""
+    if tiling.loop.is_streaming:
+        return 2 * size.sms  # it needs two blocks to keep an SM's loads under way
+    return most(1, size.sms // tiling.cluster_size)
 
 
 def _loaded_bytes(tiling: MmaTiling, size: Size) -> Number:
     """By one block for one K block. The overhang of a tile is not read, and a cluster shares its loads."""
-    (rows, columns), (down, across), (a_planes, b_planes) = tiling.block_shape, tiling.cluster, tiling.planes
-    lines = least(rows // across, size.m) * a_planes + least(columns // down, size.n) * b_planes
+    rows, columns = tiling.block_shape
+    down, across = tiling.cluster
+    m, n = (size.n, size.m) if tiling.swapped else (size.m, size.n)
+    lines = least(rows // across, m) * tiling.planes[0] + least(columns // down, n) * tiling.planes[1]
     return lines * tiling.line_bytes
 
 
@@ -132,7 +151,7 @@ def _issue_cycles(arch: GpuArch, tiling: MmaTiling) -> int:
     else:
         rate = {8: arch.half_rate // 16, 16: arch.half_rate // 64}.get(element, 2 * arch.half_rate // element)
     multiplying = math.prod(tiling.block_shape) * tiling.k_depth * len(tiling.terms) // max(1, rate)
-    if instruction.reads_shared_memory:  # each instruction reads its own operands
+    if instruction.place("B") == Place.SHARED_MEMORY:  # each instruction reads its own operands
         lines = math.prod(tiling.wave_tile) * (instruction.m + instruction.n) * len(tiling.terms)
     else:
         lines = (rows * tiling.planes[0] + columns * tiling.planes[1]) * tiling.is_staged
@@ -142,15 +161,20 @@ def _issue_cycles(arch: GpuArch, tiling: MmaTiling) -> int:
 def _store_cycles(tiling: MmaTiling, size: Size) -> int:
     """From one tile's last multiply-add to the next one's first. Only a producer loads ahead meanwhile."""
     rate = min(_STORE_RATE, tiling.tile_waves * tiling.instruction.threads // 4)
-    refill = 0 if tiling.main_loop == WARP_SPECIALIZED else _LOAD_LATENCY
-    return math.prod(tiling.block_shape) * size.result_element_bytes // rate + _DRAIN + refill
+    elements = math.prod(tiling.block_shape)
+    if not tiling.swapped and tiling.wave_shape[1] // tiling.cluster_k * size.result_element_bytes % SECTOR_BYTES:
+        rate //= 2
+    refill = 0 if tiling.loop.producer_threads else _LOAD_LATENCY
+    exchange = _CLUSTER_BARRIER + elements * _sum_bytes(tiling) // _CLUSTER_RATE if tiling.cluster_k > 1 else 0
+    return elements // tiling.cluster_k * size.result_element_bytes // rate + exchange + _DRAIN + refill
 
 
 def _stores_overlap(arch: GpuArch, tiling: MmaTiling) -> bool:
     """Whether another tile has the tensor cores while one is stored."""
+    if tiling.loop.producer_threads or not tiling.is_staged:
+        return tiling.ping_pong
     registers = tiling.threads * tiling.registers
-    has_twin = 2 * tiling.shared_bytes <= arch.shared_bytes and 2 * registers <= arch.registers
-    return tiling.ping_pong or (tiling.main_loop == PIPELINED and has_twin)
+    return 2 * tiling.shared_bytes <= arch.shared_bytes and 2 * registers <= arch.registers  # a second block is there
 
 
 def _sum_bytes(tiling: MmaTiling) -> int:

@@ -13,6 +13,8 @@ from sdfg_mma.tables import Rows, as_html_table, as_table
 
 Probe = tuple[int, int, int, int]  # stand-ins for a symbolic M, N, K and count
 LARGE_PROBE = (LARGE, LARGE, LARGE, 1)
+_FEWEST_GROUPS = 8  # that a symbolic count of them is taken to be
+_MOST_ROWS = 24
 
 
 class Ranking(Sequence[Estimate]):
@@ -30,8 +32,8 @@ class Ranking(Sequence[Estimate]):
 
     @property
     def tilings(self) -> list[MmaTiling]:
-        """Each with the parts of K that it takes at this size."""
-        return [dataclasses.replace(one.tiling, k_parts=one.parts) for one in self]
+        """Each with the slices of K that it takes at this size."""
+        return [dataclasses.replace(one.tiling, k_parts=one.slices) for one in self]
 
     def __repr__(self) -> str:
         return f"{self._title()}\n{as_table(self._rows())}"
@@ -42,11 +44,12 @@ class Ranking(Sequence[Estimate]):
     def _title(self) -> str:
         size = self.size
         times = f", {size.count} times," if size.count != 1 else ""
-        return f"{size.m} x {size.n} x {size.k}{times} on {size.sms} SMs"
+        cut = f": the best {_MOST_ROWS} of {len(self)} tilings" if len(self) > _MOST_ROWS else ""
+        return f"{size.m} x {size.n} x {size.k}{times} on {size.sms} SMs{cut}"
 
     def _rows(self) -> Rows:
         rows = [("tiling", "blocks", "rounds", "wave efficiency", "loads", "modelled time")]
-        for tiling, one in zip(self.tilings, self, strict=True):
+        for tiling, one in zip(self.tilings[:_MOST_ROWS], self, strict=False):
             figures = f"{one.wave_efficiency:.0%}", f"{one.loaded_bytes / 1e6:.1f} MB"
             slowdown = f"{one.cycles / max(1, self[0].cycles):.2f}"
             rows.append((str(tiling), str(one.blocks), str(one.rounds), *figures, slowdown))
@@ -56,13 +59,15 @@ class Ranking(Sequence[Estimate]):
 def size_of(arch: GpuArch, product: Product, probe: Probe = LARGE_PROBE) -> Size:
     """On the flagship card, with the probe's values for whatever has no constant bound."""
     m, n, k, count = map(likely, (product.m, product.n, product.k, product.count), probe)
-    a, b = (likely(operand.count, count) * operand.dtype.bytes for operand in (product.a, product.b))
-    return Size(m, n, k, count, int((a * m + b * n) * k), arch.sm_count, product.result_type.bytes)
+    groups = likely(product.groups.count, max(probe[3], _FEWEST_GROUPS)) if product.groups else 0
+    a, b = (likely(one.count, max(count, groups)) * one.dtype.bytes for one in (product.a, product.b))
+    return Size(m, n, k, count, int((a * m + b * n) * k), arch.sm_count, product.result_type.bytes, groups)
 
 
 def rank(arch: GpuArch, product: Product, constraints: Constraints, *, only_direct: bool = False) -> Ranking:
     """Symbolic sizes are taken to be large."""
-    return Ranking(arch, legal_tilings(arch, product, constraints, only_direct=only_direct), size_of(arch, product))
+    tilings = legal_tilings(arch, product, constraints, only_direct=only_direct)
+    return Ranking(arch, tilings, size_of(arch, product))
 
 
 def direct_tiling(arch: GpuArch, product: Product, precision: str = "full") -> MmaTiling:

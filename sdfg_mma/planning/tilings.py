@@ -3,34 +3,29 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from sdfg_mma.arch.gpus import GpuArch
-from sdfg_mma.arch.instructions import K_AXES, WARP, MmaInstruction, streaming
+from sdfg_mma.arch.instructions import K_AXES, WARP, MmaInstruction, shapes_of, streaming
+from sdfg_mma.arch.loops import SYMMETRIC
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
-from sdfg_mma.arch.tiling import PIPELINED, SYMMETRIC, VECTOR, MmaTiling
-from sdfg_mma.arch.types import is_complex
+from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import MmaError
 from sdfg_mma.graph.extents import upper_bound
 from sdfg_mma.planning.arithmetic import Arithmetic
-from sdfg_mma.planning.cost import MOST_PARTS
+from sdfg_mma.planning.candidates import candidates, fitting_widths
+from sdfg_mma.planning.cost import MOST_SLICES
+from sdfg_mma.planning.packing import staged_axis
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.product import Product
 
 FEW = 4  # rows or columns of a result that a bandwidth-bound kernel serves better than tensor cores
 LARGE = 8192  # what a symbolic size is taken to be
 _VECTOR_SUM_BYTES, _LOADS_IN_FLIGHT = 128, 4  # per thread, in the vector loop
-_PIPELINED_SHAPES = (  # of a wave tile, and the warps of a block
-    ((64, 64), (2, 2)),
-    ((64, 64), (2, 4)),
-    ((64, 32), (2, 4)),
-    ((32, 32), (4, 2)),
-    ((32, 32), (2, 2)),
-    ((16, 16), (2, 2)),
-)
-_FOR_COMPONENTS = (((16, 16), (4, 2)),)  # their planes leave no registers for a larger wave tile
+_USUAL_WIDTHS = 256, 160, 128, 64, 32  # of wgmma, whatever the sizes
+_FEW_ROWS = 16  # that a swapped tile holds, if M is symbolic
+_NARROWEST_PANEL = 64  # bytes
 _SYMMETRIC_SIDE, _SYMMETRIC_WARPS, _LINE_LANES = 128, 8, 8
 
 
@@ -61,43 +56,78 @@ def legal_tilings(
 ) -> list[MmaTiling]:
     """Those of the fastest kind of instruction that honours the constraints. They read the same packed operands."""
     m, n = likely(product.m), likely(product.n)
-    if min(m, n) <= FEW and constraints.allow_vector_loop and not only_direct:
+    if min(m, n) <= FEW and constraints.allow_vector_loop and not (only_direct or product.lookups):
         if product.is_symmetric_times_vector:
             return [symmetric_tiling(product)]
         return [vector_tiling(product, "A" if n <= m else "B")]
-    own = Constraints(**{field.name: getattr(constraints, field.name) for field in dataclasses.fields(Constraints)})
-    return _matrix_tilings(arch, Arithmetic.of(product), own, only_direct)
+    arithmetic, refusal = Arithmetic.of(product), "inside a kernel only warp-level instructions serve"
+    for family in _families(arch, arithmetic, constraints.block_size_hint, constraints.precision):
+        if only_direct:
+            wanted = [(one, False) for one in family if not one.is_asynchronous]
+        else:
+            wanted = _instructions_that_fit(arch, product, family, constraints)
+        legal: list[MmaTiling] = []
+        for instruction, swapped in wanted:
+            found = candidates(arch, arithmetic, instruction, swapped, only_direct, constraints.wave_tile_hint)
+            legal += _for_lookups(product, found.legal) if product.lookups else found.legal
+            refusal = found.refusal or refusal
+        if legal:
+            return legal
+    hints = f"block_size_hint={constraints.block_size_hint} and wave_tile_hint={constraints.wave_tile_hint}"
+    raise MmaError(f"No tiling honours {hints}: change or drop the hints. Last tried: {refusal}")
+
+
+def _for_lookups(product: Product, tilings: list[MmaTiling]) -> list[MmaTiling]:
+    """A second kernel would not know which tiles were left out, and only the device knows how many groups have."""
+    serving = (tiling for tiling in tilings if tiling.cluster_k == 1 or not product.groups)
+    return [dataclasses.replace(tiling, k_parts=1) for tiling in serving]
 
 
 @functools.cache
-def _matrix_tilings(
-    arch: GpuArch, arithmetic: Arithmetic, constraints: Constraints, only_direct: bool
-) -> list[MmaTiling]:
-    instructions = arithmetic.instructions(arch, constraints.precision)
-    if constraints.block_size_hint is not None:
-        shapes = ", ".join(dict.fromkeys(str(one.shape) for one in instructions))
-        instructions = [one for one in instructions if one.shape == constraints.block_size_hint]
-        if not instructions:
-            raise MmaError(
-                f"{arch} has no {arithmetic} instruction of shape {constraints.block_size_hint}: use {shapes}."
-            )
+def _families(
+    arch: GpuArch, arithmetic: Arithmetic, shape: tuple[int, int, int] | None, precision: str
+) -> list[list[MmaInstruction]]:
+    """The fastest first. The instructions of one differ only in n."""
+    instructions = arithmetic.instructions(arch, precision)
+    if shape is not None:
+        if not (chosen := [one for one in instructions if one.shape == shape]):
+            raise MmaError(f"{arch} has no {arithmetic} instruction of shape {shape}: use {shapes_of(instructions)}.")
+        instructions = chosen
     elif instructions[0].tensor_cores:
-        instructions.pop()
-    refusal: Any = "inside a kernel only warp-level instructions serve"
-    for _, family in itertools.groupby(instructions, key=lambda one: (one.threads, one.k, one.input_type, one.b_type)):
-        legal = []
-        for tiling in itertools.chain.from_iterable(_candidates(one, only_direct) for one in family):
-            tiling = dataclasses.replace(
-                arithmetic.fitted(tiling), wave_tile=constraints.wave_tile_hint or tiling.wave_tile
-            )
-            try:
-                legal.append(_as_deep_as_fits(arch, tiling))
-            except MmaError as error:
-                refusal = error
-        if legal:
-            return list(dict.fromkeys(legal))
-    hints = f"block_size_hint={constraints.block_size_hint} and wave_tile_hint={constraints.wave_tile_hint}"
-    raise MmaError(f"No tiling honours {hints}: change or drop the hints. Last tried: {refusal}")
+        instructions = instructions[:-1]
+    families = itertools.groupby(instructions, key=lambda one: (one.threads, one.k, one.input_type, one.b_type))
+    return [list(family) for _, family in families]
+
+
+def _instructions_that_fit(
+    arch: GpuArch, product: Product, family: list[MmaInstruction], constraints: Constraints
+) -> list[tuple[MmaInstruction, bool]]:
+    """Of wgmma's many widths, the few that suit these sizes; each with whether the operands are swapped."""
+    if len(family) == 1:
+        return [(family[0], False)]
+    m, n, count = (upper_bound(extent) for extent in (product.m, product.n, product.count))
+    by_width = {one.n: one for one in family}
+    widths = {*_USUAL_WIDTHS, max(by_width)}
+    if n is not None and not constraints.has_hints:
+        rows = m if count is not None and not product.groups else None
+        widths |= fitting_widths(rows, n, count or 1, arch.sm_count, _widths_for(product, "B", family))
+    wanted = [(by_width[width], False) for width in sorted(widths & by_width.keys(), reverse=True)]
+    if constraints.has_hints or product.groups or (m is not None and (m > max(by_width) or m % family[0].m == 0)):
+        return wanted
+    arithmetic, (a, b) = Arithmetic.of(product).swapped(), (family[0].input_type, family[0].b_type)
+    mirrored = arithmetic.instructions(arch, constraints.precision)
+    by_width = {
+        one.n: one for one in mirrored if (one.threads, one.input_type, one.b_type) == (family[0].threads, b, a)
+    }
+    allowed = [width for width in _widths_for(product, "A", family) if width in by_width]
+    covering = [width for width in allowed if width >= (_FEW_ROWS if m is None else m)]
+    return wanted + [(by_width[width], True) for width in sorted(covering)[:1]]
+
+
+def _widths_for(product: Product, role: str, family: list[MmaInstruction]) -> list[int]:
+    """Where an operand is contiguous along n, narrow swizzles would have TMA move it in crumbs."""
+    is_k_major = staged_axis(product, role, family[0]) == K_AXES[role]
+    return [one.n for one in family if is_k_major or one.n * one.b_type.bytes % _NARROWEST_PANEL == 0]
 
 
 def vector_tiling(product: Product, role: str) -> MmaTiling:
@@ -116,7 +146,7 @@ def vector_tiling(product: Product, role: str) -> MmaTiling:
         instruction, k_warps = streaming(sums, role, "across", run, min(8, 32 // run)), 16
     wave_tile = (fragments, few) if role == "A" else (few, fragments)
     depth = steps * k_warps * instruction.k
-    return MmaTiling(instruction=instruction, wave_tile=wave_tile, k_warps=k_warps, k_depth=depth, k_parts=MOST_PARTS)
+    return MmaTiling(instruction=instruction, wave_tile=wave_tile, k_warps=k_warps, k_depth=depth, k_parts=MOST_SLICES)
 
 
 def symmetric_tiling(product: Product) -> MmaTiling:
@@ -126,7 +156,7 @@ def symmetric_tiling(product: Product) -> MmaTiling:
         "wave_tile": (_SYMMETRIC_SIDE // _SYMMETRIC_WARPS // instruction.m, 1),
         "warps": (_SYMMETRIC_WARPS, 1),
     }
-    return MmaTiling(instruction=instruction, k_depth=_SYMMETRIC_SIDE, main_loop=SYMMETRIC, **shape)
+    return MmaTiling(instruction=instruction, k_depth=_SYMMETRIC_SIDE, main_loop=SYMMETRIC.name, **shape)
 
 
 def fitted_tiling(arch: GpuArch, product: Product, tiling: Any) -> MmaTiling:
@@ -134,9 +164,11 @@ def fitted_tiling(arch: GpuArch, product: Product, tiling: Any) -> MmaTiling:
     if not isinstance(tiling, MmaTiling):
         raise MmaError(f"tiling is {tiling!r}: pass an MmaTiling, or None.")
     (fitted := Arithmetic.of(product).fitted(tiling)).check(arch)
-    if fitted.main_loop == SYMMETRIC and not (
-        product.is_symmetric_times_vector and fitted == symmetric_tiling(product)
-    ):
+    if product.lookups and (fitted.k_parts > 1 or fitted.loop.is_streaming):
+        raise MmaError(f"A grouped product takes neither k_parts nor the vector loop: change ({fitted}), or pass None.")
+    if product.groups and (fitted.swapped or fitted.cluster_k > 1):
+        raise MmaError(f"Groups of rows take neither `swapped` nor `cluster_k`: change ({fitted}), or pass None.")
+    if fitted.loop is SYMMETRIC and not (product.is_symmetric_times_vector and fitted == symmetric_tiling(product)):
         raise MmaError("The symmetric loop serves only symv, and with its own tiling: pass another, or None.")
     return fitted
 
@@ -144,7 +176,7 @@ def fitted_tiling(arch: GpuArch, product: Product, tiling: Any) -> MmaTiling:
 def remark_on(arch: GpuArch, product: Product | Contraction, tiling: MmaTiling) -> str:
     """What a user should know of how this tiling computes the product."""
     arithmetic, instruction = Arithmetic.of(product), tiling.instruction
-    if tiling.main_loop in (VECTOR, SYMMETRIC):
+    if tiling.loop.is_streaming:
         return "memory bandwidth bounds a product this narrow, so it uses no tensor cores"
     if not instruction.tensor_cores:
         possible = arithmetic.instructions(arch, "full")[0].tensor_cores
@@ -157,47 +189,10 @@ def remark_on(arch: GpuArch, product: Product | Contraction, tiling: MmaTiling) 
         return "sums of reduced precision, promoted" if instruction.short_sums else "operands are truncated to TF32"
     if instruction.base:
         return f"{arithmetic} as 4 real products"
-    converted = (arithmetic.a, arithmetic.b) != (instruction.input_type, instruction.b_type)
+    converted = (arithmetic.a, arithmetic.b) != tiling.operand_types
     verb = "unpacked" if arithmetic.unpacks else "widened"
     return f"{arithmetic} {verb} to {instruction.input_type.to_string()}" if converted else ""
 
 
 def likely(extent: Any, otherwise: int = LARGE) -> int:
     return otherwise if (bound := upper_bound(extent)) is None else max(0, bound)
-
-
-def _candidates(instruction: MmaInstruction, only_direct: bool) -> Iterator[MmaTiling]:
-    """Tilings worth trying, the largest first."""
-
-    def covering(wave: tuple[int, int], **fields: Any) -> MmaTiling:
-        wave_tile = wave[0] // instruction.m, wave[1] // instruction.n
-        return MmaTiling(instruction=instruction, wave_tile=wave_tile, **fields)
-
-    if only_direct:
-        if not instruction.reads_shared_memory:
-            yield covering((16, 16) if is_complex(instruction.accumulator_type) else (32, 32), warps=(2, 2))
-    elif instruction.reads_shared_memory:
-        for cluster in (2, 1):
-            common: dict[str, Any] = {
-                "instruction": instruction,
-                "cluster": cluster,
-                "stages": 6,
-                "k_parts": MOST_PARTS,
-            }
-            yield from (MmaTiling(warps=(down, 1), **common) for down in (2, 1))
-            yield from (MmaTiling(wave_tile=(down, 1), ping_pong=True, **common) for down in (2, 1))
-    else:
-        for wave, warps in _FOR_COMPONENTS * (instruction.components - 1) + _PIPELINED_SHAPES:
-            yield covering(wave, warps=warps, main_loop=PIPELINED, stages=4, k_parts=MOST_PARTS)
-
-
-def _as_deep_as_fits(arch: GpuArch, tiling: MmaTiling) -> MmaTiling:
-    if tiling.instruction.reads_shared_memory:  # planes fill a stage fast
-        tiling = dataclasses.replace(
-            tiling, k_depth=tiling.k_depth // ((1 + tiling.splits) * tiling.instruction.components)
-        )
-    for stages in range(tiling.stages, 2, -1):
-        if (shallower := dataclasses.replace(tiling, stages=stages)).fits(arch):
-            return shallower
-    tiling.check(arch)
-    return tiling

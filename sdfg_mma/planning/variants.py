@@ -1,29 +1,33 @@
 """The tilings that a graph carries for one product, and the rule by which each call picks one."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.tiling import MmaTiling
-from sdfg_mma.planning.cost import Size, best_estimate, estimate, parts_that_fill, parts_that_fit
+from sdfg_mma.planning.cost import Estimate, Size, best_estimate, estimate, slices_that_fill, slices_that_fit
 from sdfg_mma.planning.formulas import Formula, Number
 from sdfg_mma.planning.ranking import LARGE_PROBE, Ranking, size_of
 from sdfg_mma.planning.tilings import FEW, LARGE, Constraints, legal_tilings, vector_tiling
 from sdfg_mma.planning.winners import SizeClass, Winners, size_class, types_and_layout
 from sdfg_mma.product.product import Product
 
-_MOST_VARIANTS = 4  # each costs about a second of every build
+_MOST_VARIANTS = 6  # each lengthens every expansion, though only those that are launched are built
 _LEAST_GAIN = 1.1  # at some size, for one more to be worth that
 _PROBES = (
     LARGE_PROBE,
     (LARGE, LARGE, 512, 1),
     (LARGE, 1152, 512, 1),
-    *((side, side, side, 1) for side in (4200, 2048, 1024, 512)),
+    *((side, side, side, 1) for side in (4200, 2048, 1536, 1024, 512)),
     (16, LARGE, LARGE, 1),
     (128, 128, 65536, 1),
+    (128, 256, LARGE, 1),
     (128, 128, 128, 1024),
 )
+_GROUP_PROBES = (LARGE_PROBE, (LARGE, 1408, 2048, 64), (512, 4096, 4096, 64), (1024, 256, 256, 16))  # by their count
 _INPUTS = ("m", "n", "k", "count", "input_bytes", "sms")  # as a VariantChoice names them, less an underscore
 
 
@@ -35,22 +39,31 @@ class Variants:
     rule: str = ""
     explanation: str = "The tiling was given."
 
+    def with_stand_in(self, direct: MmaTiling) -> "Variants":
+        """The direct tiling takes the place of all staged ones."""
+        staged = sum(tiling.is_staged for tiling in self.tilings)  # which come first
+        if staged == len(self.tilings):
+            return Variants((direct,), explanation=self.explanation)
+        renumbering = f"if _variant < {staged}:\n    _variant = 0\n    _parts = 1\nelse:\n    _variant -= {staged - 1}"
+        return Variants((direct, *self.tilings[staged:]), f"{self.rule}\n{renumbering}", self.explanation)
+
 
 def choose_variants(arch: GpuArch, product: Product, constraints: Constraints, winners: Winners) -> Variants:
-    legal, sizes = legal_tilings(arch, product, constraints), [size_of(arch, product, probe) for probe in _PROBES]
+    legal = legal_tilings(arch, product, constraints)
+    sizes = [size_of(arch, product, probe) for probe in (_GROUP_PROBES if product.groups else _PROBES)]
     sizes = list(dict.fromkeys(sizes[:1] if constraints.has_hints else sizes))
-    measured = {} if constraints.has_hints else _applicable(product, constraints, winners, legal)
-    rule = _Rule(arch, product.result_type.bytes)
+    measured = {} if constraints.has_hints or product.lookups else _applicable(product, constraints, winners, legal)
+    rule = _Rule(arch, product)
     is_constant = all(extent.is_number for extent in _extents(product))
     if not (is_constant and measured):
-        for tiling in _most_useful(arch, legal, sizes):
+        for tiling in _most_useful(arch, tuple(legal), tuple(sizes)):
             rule.offer(tiling)
     explanations = [repr(Ranking(arch, legal, sizes[0]))]
     explanations += [repr(Ranking(arch, rule.tilings, size)) for size in sizes[1:] if len(rule.tilings) > 1]
     for bounds, tiling in measured.items():
         rule.prescribe(tiling, bounds)
         explanations.insert(0, "Measured to be fastest up to {} x {} x {}, {} times: {}".format(*bounds, tiling))
-    if constraints.allow_vector_loop and legal[0].is_staged:
+    if constraints.allow_vector_loop and legal[0].is_staged and not product.lookups:
         for role, name, few in (("B", "m", product.m), ("A", "n", product.n)):
             if not few.is_number:
                 rule.offer_only(vector_tiling(product, role), where=f"_{name} <= {FEW}")
@@ -67,53 +80,77 @@ def _applicable(
 ) -> dict[SizeClass, MmaTiling]:
     """Those that a call might fall under, and that read the same packed operands as the model's tilings."""
     known = [size_class(int(extent))[0] if extent.is_number else None for extent in _extents(product)]
-    kind, instructions = (
-        types_and_layout(product, constraints.precision),
-        {(one.instruction, one.planes) for one in legal},
-    )
+    kind = types_and_layout(product, constraints.precision)
     return {
         bounds: tiling
         for (types, layout, bounds), tiling in sorted(winners.items(), key=lambda entry: entry[0])
         if (types, layout) == kind
         and all(own in (None, bound) for own, bound in zip(known, bounds, strict=True))
-        and (tiling.instruction, tiling.planes) in instructions
-        and tiling.main_loop == legal[0].main_loop
+        and any(reads_alike(tiling, one) for one in legal)
     }
 
 
-def _most_useful(arch: GpuArch, legal: list[MmaTiling], sizes: list[Size]) -> list[MmaTiling]:
-    """The best for the first size, then whichever gains most over all sizes. Each may cut K if some size wants it."""
-    table = [[best_estimate(arch, tiling, size) for size in sizes] for tiling in legal]
-    chosen = [min(table, key=lambda row: row[0].cycles)]
-    while True:
-        fastest = [min(column, key=lambda one: one.cycles) for column in zip(*chosen, strict=True)]
-        gains = [[max(1, best.cycles / one.cycles) for best, one in zip(fastest, row, strict=True)] for row in table]
-        gain = max(gains, key=math.prod)
-        if len(chosen) == _MOST_VARIANTS or max(gain) < _LEAST_GAIN:
-            break
-        chosen.append(table[gains.index(gain)])
+def reads_alike(one: MmaTiling, other: MmaTiling) -> bool:
+    """Whether two tilings have one arithmetic, and take their operands in one form."""
+
+    def form(tiling: MmaTiling) -> tuple:
+        instruction, planes = tiling.instruction, tiling.planes[::-1] if tiling.swapped else tiling.planes
+        kind = instruction.threads, instruction.k, instruction.tensor_cores, instruction.accumulator_type
+        return *kind, tiling.operand_types, planes, tiling.is_staged
+
+    return form(one) == form(other)
+
+
+@functools.lru_cache(maxsize=256)
+def _most_useful(arch: GpuArch, legal: tuple[MmaTiling, ...], sizes: tuple[Size, ...]) -> list[MmaTiling]:
+    """The best for the first size, and whichever gain most over all sizes. Each may cut K if some size wants it."""
+    table = {tiling: [best_estimate(arch, tiling, size) for size in sizes] for tiling in legal}
+
+    def fastest(tilings: Sequence[MmaTiling]) -> list[Estimate]:
+        columns = zip(*(table[tiling] for tiling in tilings), strict=True)
+        return [min(column, key=lambda one: one.cycles) for column in columns]
+
+    def best_beside(others: Sequence[MmaTiling]) -> tuple[MmaTiling, float]:
+        """Also its largest gain at any size."""
+        times = [one.cycles for one in fastest(others)]
+        gains = {
+            tiling: [max(1, time / one.cycles) for time, one in zip(times, row, strict=True)]
+            for tiling, row in table.items()
+        }
+        best = max(gains, key=lambda tiling: math.prod(gains[tiling]))
+        return best, max(gains[best])
+
+    chosen = [min(legal, key=lambda tiling: table[tiling][0].cycles)]
+    while len(chosen) < _MOST_VARIANTS and (found := best_beside(chosen))[1] >= _LEAST_GAIN:
+        chosen.append(found[0])
+    for place in range(1, len(chosen)):  # an early choice was a compromise for sizes that later ones serve
+        chosen[place], _ = best_beside(chosen[:place] + chosen[place + 1 :])
+
     tilings = []
-    for tiling in (row[0].tiling for row in chosen):
-        parts = max((one.parts for one in fastest if one.tiling is tiling), default=1)
-        tilings.append(tiling if parts > 1 and len(sizes) > 1 else dataclasses.replace(tiling, k_parts=parts))
+    for tiling in dict.fromkeys(chosen):
+        slices = max((one.slices for one in fastest(chosen) if one.tiling == tiling), default=1)
+        tilings.append(tiling if slices > 1 and len(sizes) > 1 else dataclasses.replace(tiling, k_parts=slices))
     return tilings
 
 
 class _Rule:
     """Writes the statements that set _variant and _parts. Later ones overrule earlier ones."""
 
-    def __init__(self, arch: GpuArch, result_element_bytes: int) -> None:
+    def __init__(self, arch: GpuArch, product: Product) -> None:
         self.tilings: list[MmaTiling] = []
         self.lines = ["_variant = 0", "_parts = 1", f"_fastest = int64_t({2**63 - 1})"]
         inputs = {name: Formula(f"_{name}") for name in _INPUTS}
-        self._arch, self._size, self._names = arch, Size(**inputs, result_element_bytes=result_element_bytes), 0
+        if product.groups:
+            inputs["groups"] = Formula("_groups")
+        self._size = Size(**inputs, result_element_bytes=product.result_type.bytes)
+        self._arch, self._names = arch, 0
 
     def offer(self, tiling: MmaTiling) -> None:
         """Taken where the model finds it the fastest."""
         variant = self._number(tiling)
-        for parts in [1, self._let("parts", parts_that_fill(tiling, self._size))] if tiling.k_parts > 1 else [1]:
-            cycles = self._let("cycles", estimate(self._arch, tiling, self._size, parts, self._let).cycles)
-            self._take(f"{cycles} < _fastest", variant, parts, f"_fastest = {cycles}")
+        for slices in [1, self._let("slices", slices_that_fill(tiling, self._size))] if tiling.k_parts > 1 else [1]:
+            cycles = self._let("cycles", estimate(self._arch, tiling, self._size, slices, self._let).cycles)
+            self._take(f"{cycles} < _fastest", variant, slices, f"_fastest = {cycles}")
 
     def offer_only(self, tiling: MmaTiling, where: str) -> None:
         before, self.lines = self.lines, [f"_fastest = int64_t({2**63 - 1})"]
@@ -122,14 +159,14 @@ class _Rule:
 
     def prescribe(self, tiling: MmaTiling, bounds: SizeClass) -> None:
         tests = (f"{bound // 2} < _{name} and _{name} <= {bound}" for name, bound in zip(_INPUTS, bounds, strict=False))
-        self._take(" and ".join(tests), self._number(tiling), parts_that_fit(tiling, self._size, tiling.k_parts))
+        self._take(" and ".join(tests), self._number(tiling), slices_that_fit(tiling, self._size, tiling.k_parts))
 
-    def _take(self, condition: str, variant: int, parts: Number, *more: str) -> None:
-        statements = f"_variant = {variant}", f"_parts = {parts}", *more
+    def _take(self, condition: str, variant: int, slices: Number, *more: str) -> None:
+        statements = f"_variant = {variant}", f"_parts = {slices}", *more
         self.lines += [f"if {condition}:", *(f"    {statement}" for statement in statements)]
 
     def _number(self, tiling: MmaTiling) -> int:
-        """Tilings that differ only in their parts of K share a kernel."""
+        """Tilings that differ only in their slices of K share a kernel."""
         for number, other in enumerate(self.tilings):
             if dataclasses.replace(other, k_parts=tiling.k_parts) == tiling:
                 self.tilings[number] = max(other, tiling, key=lambda one: one.k_parts)

@@ -35,7 +35,7 @@ class Chain:
     def inner_indices(self, tensor: Tensor) -> list[str]:
         return [index for index in tensor.indices if index is not None and not self.is_outer(index)]
 
-    def is_shared(self, tensor: Tensor) -> bool:
+    def is_common(self, tensor: Tensor) -> bool:
         """Whether it is the same for all elements."""
         return tensor.name not in self.temporaries and not any(map(self.is_outer, tensor.indices))
 

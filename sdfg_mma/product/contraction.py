@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import dace
@@ -12,6 +12,7 @@ from sdfg_mma.arch.terms import Flags
 from sdfg_mma.graph.extents import substitute, symbols_of
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise
 from sdfg_mma.product.forms import Triangle
+from sdfg_mma.product.indirection import Groups
 from sdfg_mma.product.tensor import Tensor
 
 Scales = tuple[sympy.Expr, sympy.Expr]
@@ -41,12 +42,25 @@ class Contraction:
     conjugated: Flags = (False, False)
     triangles: tuple[Triangle | None, Triangle | None] = (None, None)  # of a along (SQUARE, k), of b along (k, SQUARE)
     scales: Scales = UNSCALED  # of a and of b. Unlike alpha they count as applied first, and a zero keeps a NaN
+    picks: dict[str, Tensor] = field(default_factory=dict)  # indices that are not run over, but read from an array
+    groups: Groups | None = None
+
+    @property
+    def lookups(self) -> dict[str, Tensor]:
+        """The integer arrays of `picks` and `groups`, by role."""
+        bounds = {"starts": self.groups.starts, "stops": self.groups.stops} if self.groups else {}
+        return bounds | {f"pick_{number}": tensor for number, tensor in enumerate(self.picks.values())}
+
+    @property
+    def looked_up(self) -> list[str]:
+        """The indices whose values those give. The result lacks them, though they are not summed over."""
+        return [*self.picks, *([self.groups.index] if self.groups else [])]
 
     @property
     def tensors(self) -> dict[str, Tensor]:
         """By role."""
         own = {"a": self.a, "b": self.b, "y": self.y} | ({"addend": self.addend} if self.addend else {})
-        return own | (self.epilogue.operands if self.epilogue else {})
+        return own | (self.epilogue.operands if self.epilogue else {}) | self.lookups
 
     @property
     def sources(self) -> dict[str, Tensor]:
@@ -63,7 +77,17 @@ class Contraction:
 
     def with_tensors(self, tensors: dict[str, Tensor]) -> "Contraction":
         own: dict[str, Any] = {role: tensors.get(role) for role in ("a", "b", "y", "addend")}
-        return dataclasses.replace(self, epilogue=self.epilogue and self.epilogue.with_operands(tensors), **own)
+        own["epilogue"] = self.epilogue and self.epilogue.with_operands(tensors)
+        own["picks"] = {index: tensors[f"pick_{number}"] for number, index in enumerate(self.picks)}
+        own["groups"] = self.groups and dataclasses.replace(
+            self.groups, starts=tensors["starts"], stops=tensors["stops"]
+        )
+        return dataclasses.replace(self, **own)
+
+    def commuted(self) -> "Contraction":
+        """With a and b in each other's place."""
+        pairs: dict[str, Any] = {name: getattr(self, name)[::-1] for name in ("conjugated", "scales")}
+        return dataclasses.replace(self, a=self.b, b=self.a, **pairs)
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Contraction":
         return self.with_tensors({role: change(tensor) for role, tensor in self.tensors.items()})

@@ -14,6 +14,7 @@ from sdfg_mma.graph.extents import exact, symbols_of
 from sdfg_mma.product.contraction import Contraction, is_result
 from sdfg_mma.product.elementwise import Elementwise, position
 from sdfg_mma.product.forms import SQUARE, Formed
+from sdfg_mma.product.indirection import Pick, RowGroups
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Batch, Matrix
 from sdfg_mma.product.product import Product, Requirement
@@ -45,18 +46,24 @@ class _Flattener:
         self.result, self.extents = Flattened(contraction), contraction.extents
         self._taken = {*contraction.symbols, *(tensor.name for tensor in contraction.tensors.values())}
         scalars = {role: one for role, one in contraction.tensors.items() if role[:3] == "in_" and one.is_by_value}
-        self.tensors = {role: tensor for role, tensor in contraction.tensors.items() if role not in scalars}
+        apart = scalars | contraction.lookups
+        self.tensors = {role: tensor for role, tensor in contraction.tensors.items() if role not in apart}
         self._counted = contraction.epilogue.counted_indices if contraction.epilogue else set()
         a, b, y = (set(self.tensors[role].own_indices) for role in "aby")
-        summed = [index for role in "ab" for index in self.tensors[role].own_indices if index not in y]
+        kept = y | set(contraction.looked_up)
+        summed = [index for role in "ab" for index in self.tensors[role].own_indices if index not in kept]
         self.groups = {"k": self._without_units(list(dict.fromkeys(summed)))}
         self._copy_what_must_be(in_kernel, may_overlap)
-        for side, own, triangle in zip("mn", (a - b, b - a), contraction.triangles, strict=True):
+        picking = {index for array in contraction.picks.values() for index in array.own_indices}  # these stay batch
+        for side, own, triangle in zip("mn", (a - b - picking, b - a - picking), contraction.triangles, strict=True):
             own = own & {SQUARE} if triangle else own
             self.groups[side] = self._longest_run(side, [i for i in contraction.y.own_indices if i in own])
+        if contraction.groups:
+            self.groups["m"] = [contraction.groups.rows]
         inside = {index for group in self.groups.values() for index in group}
         outside = [index for index in contraction.y.own_indices if index not in inside and self.extents[index] != 1]
         self.batch = {index: dace.symbol(self._unused(f"batch_{n}")) for n, index in enumerate(outside)}
+        self.batch |= {index: dace.symbol(self._unused(f"chosen_{n}")) for n, index in enumerate(contraction.looked_up)}
 
         matrices: dict[str, Any] = dict(scalars)
         for role, tensor in self.tensors.items():  # what is updated in place is one matrix
@@ -69,9 +76,20 @@ class _Flattener:
         fields["epilogue"] = contraction.epilogue and self._epilogue(contraction.epilogue.with_operands(matrices))
         shared = ("alpha", "beta", "debuginfo", "symbol_types", "accumulator_type", "conjugated", "scales")
         details = {name: getattr(contraction, name) for name in shared}
+        fields |= self._indirection(contraction)
         self.result.product = Product(
             contraction.label, more_requirements=tuple(self._requirements(contraction)), **fields, **details
         )
+
+    def _indirection(self, contraction: Contraction) -> dict[str, Any]:
+        picks = tuple(
+            Pick(self.batch[index], self.extents[index], array, dict(self.batch))
+            for index, array in contraction.picks.items()
+        )
+        if (groups := contraction.groups) is None:
+            return {"picks": picks}
+        index, count = self.batch[groups.index], self.extents[groups.index]
+        return {"picks": picks, "groups": RowGroups(index, count, groups.starts, groups.stops)}
 
     def _epilogue(self, epilogue: Elementwise) -> Elementwise:
         places = {

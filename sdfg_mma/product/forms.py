@@ -41,6 +41,9 @@ class Nibbles:
     axis: int
     paired_axis: int | None = None  # a 4-bit instruction sees bytes, each of two neighbours along K
 
+    def transposed(self) -> "Nibbles":
+        return Nibbles(self.signed, 1 - self.axis, None if self.paired_axis is None else 1 - self.paired_axis)
+
 
 Form = Triangle | Nibbles
 
@@ -98,6 +101,9 @@ class Formed(Matrix):
     @property
     def memlet(self) -> dace.Memlet:
         return dace.Memlet(data=self.name, subset=self.stored.memlet.subset, dynamic=True)
+
+    def transposed(self) -> "Formed":
+        return Formed.over(self.stored.transposed(), self.form.transposed(), (self.extents[1], self.extents[0]))
 
     def substituted(self, values: dict[str, dace.symbol]) -> "Formed":
         rows, columns = (substitute(extent, values) for extent in self.extents)

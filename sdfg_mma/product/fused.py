@@ -16,6 +16,7 @@ from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.contraction import UNSCALED, Contraction
 from sdfg_mma.product.elementwise import Elementwise, Step, position
 from sdfg_mma.product.forms import Triangle
+from sdfg_mma.product.indirection import Groups
 from sdfg_mma.product.saved_node import SavedByPublicName
 from sdfg_mma.product.tensor import Tensor
 
@@ -70,7 +71,9 @@ class FusedNode(SavedByPublicName):
         sums = work.accumulator_type and work.accumulator_type.to_string()
         notes = {"label": work.label, "fused": work.fused, "remarks": work.remarks}
         epilogue = work.epilogue and self._save_epilogue(work.epilogue)
-        forms = {"conjugated": work.conjugated, "triangles": [one and vars(one) for one in work.triangles]}
+        forms: Record = {"conjugated": work.conjugated, "triangles": [one and vars(one) for one in work.triangles]}
+        if work.lookups:
+            forms |= {"picked": list(work.picks), "groups": work.groups and (work.groups.index, work.groups.rows)}
         return notes | factors | forms | {"operands": operands, "accumulator_type": sums, "epilogue": epilogue}
 
     def _save_epilogue(self, epilogue: Elementwise) -> Record:
@@ -86,6 +89,7 @@ class FusedNode(SavedByPublicName):
         tensors: Any = {role: _loaded_tensor(one, connected) for role, one in record["operands"].items()}
         left, right = (one and Triangle(**one) for one in record["triangles"])
         scale_a, scale_b = (exact(self.terms[record[key]] if key in record else 1) for key in ("scale_a", "scale_b"))
+        groups = record.get("groups")
         return Contraction(
             label=record["label"],
             **{role: tensors.get(role) for role in ("a", "b", "y", "addend")},
@@ -99,6 +103,8 @@ class FusedNode(SavedByPublicName):
             conjugated=tuple(record["conjugated"]),
             triangles=(left, right),
             scales=(scale_a, scale_b),
+            picks={index: tensors[f"pick_{number}"] for number, index in enumerate(record.get("picked", ()))},
+            groups=groups and Groups(groups[0], groups[1], tensors["starts"], tensors["stops"]),
         )
 
     def _load_epilogue(self, record: Record) -> Elementwise:
@@ -129,6 +135,20 @@ class FusedProduct(FusedNode):
 
     def contraction(self, connected: Connected, declared: dict[str, dace.typeclass]) -> Contraction:
         return dataclasses.replace(self._load(self._described()["product"], connected, declared), label=self.label)
+
+
+@dace.library.node
+class GroupedProduct(FusedProduct):
+    """A product in which integer arrays say which matrix each group of rows meets. It takes in no more neighbours."""
+
+    implementations: ClassVar[dict[str, type]] = {}
+
+    @classmethod
+    def add(cls, state: dace.SDFGState, work: Contraction) -> FusedProduct:
+        node = super().add(state, work)
+        for edge in state.out_edges(node):
+            edge.data.dynamic = True  # rows outside all groups keep their values
+        return node
 
 
 @dace.library.node

@@ -11,9 +11,11 @@ from sdfg_mma.arch.terms import Flags
 from sdfg_mma.errors import MmaError
 from sdfg_mma.graph.extents import Extent, canonical, exact, symbols_of
 from sdfg_mma.product.contraction import UNSCALED, Scales
-from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Operand
+from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Operand, position
 from sdfg_mma.product.forms import triangle_of
+from sdfg_mma.product.indirection import Pick, RowGroups
 from sdfg_mma.product.matrix import Batch, Matrix
+from sdfg_mma.product.tensor import Tensor
 
 NOT_SQUARE = "its triangular or symmetric matrix is not square; pass one with equal sides"
 
@@ -62,6 +64,8 @@ class Product:
     epilogue: Elementwise | None = None
     conjugated: Flags = (False, False)
     scales: Scales = UNSCALED
+    picks: tuple[Pick, ...] = ()
+    groups: RowGroups | None = None
 
     @property
     def m(self) -> sympy.Expr:
@@ -82,6 +86,24 @@ class Product:
     @property
     def count(self) -> sympy.Expr:
         return self.y.count
+
+    @property
+    def lookups(self) -> list[Tensor]:
+        """The integer arrays that say which operands meet."""
+        bounds = [self.groups.starts, self.groups.stops] if self.groups else []
+        return [*bounds, *(pick.array for pick in self.picks)]
+
+    @property
+    def indices(self) -> list[dace.symbol]:
+        """Those that a kernel sets for each tile."""
+        looked_up = [one.index for one in (*self.picks, self.groups) if one]
+        return [*(index for index, _ in self.batch), *looked_up]
+
+    @property
+    def sloped_axis(self) -> int | None:
+        """With a triangular factor: the result's axis along which the sums differ in length."""
+        triangles = map(triangle_of, (self.a, self.b))
+        return next((axis for axis, one in enumerate(triangles) if one and not one.mirrored), None)
 
     @property
     def result_type(self) -> dace.typeclass:
@@ -114,7 +136,24 @@ class Product:
         if self.epilogue:
             operands = {role: one.substituted(values) for role, one in self.epilogue.operands.items()}
             changed["epilogue"] = self.epilogue.with_operands(operands)
+        changed["picks"] = tuple(pick.substituted(values) for pick in self.picks)
+        changed["groups"] = self.groups and self.groups.substituted(values)
         return dataclasses.replace(self, symbol_types=types, **changed)
+
+    def transposed(self) -> "Product":
+        """y.T = b.T @ a.T"""
+        assert self.groups is None
+        changed: dict[str, Any] = {name: getattr(self, name)[::-1] for name in ("conjugated", "scales")}
+        changed |= {"a": self.b.transposed(), "b": self.a.transposed(), "y": self.y.transposed()}
+        changed["addend"] = self.addend and self.addend.transposed()
+        if self.epilogue:
+            operands = self.epilogue.operands
+            operands |= {role: one.transposed() for role, one in operands.items() if isinstance(one, Matrix)}
+            row, column = position("row"), position("column")
+            changed["epilogue"] = self.epilogue.with_operands(operands).substituted(
+                {row.name: column, column.name: row}
+            )
+        return dataclasses.replace(self, **changed)
 
     def operand(self, role: str) -> Matrix:
         return {"A": self.a, "B": self.b, "Y": self.y}[role]
@@ -122,7 +161,7 @@ class Product:
     @property
     def inputs(self) -> list[Operand]:
         loads = [operand for _, operand in self.epilogue.loads] if self.epilogue else []
-        return [self.a, self.b, *([self.addend] if self.addend else []), *loads]
+        return [self.a, self.b, *([self.addend] if self.addend else []), *loads, *self.lookups]
 
     @property
     def outputs(self) -> list[Matrix]:
@@ -145,8 +184,9 @@ class Product:
                 *matrix.steps,
                 *matrix.desc.free_symbols,
             ]
+        mentions += [size for lookup in self.lookups for size in lookup.sizes]
         found = symbols_of(mentions) | (self.epilogue.symbols if self.epilogue else {})
-        indices = {index.name for index, _ in self.batch}
+        indices = {index.name for index in self.indices}
         return {name: self.symbol_types.get(name, dtype) for name, dtype in found.items() if name not in indices}
 
     @property

@@ -1,4 +1,4 @@
-"""Reading a Contraction off a DaCe library node. Nothing downstream looks at the node again."""
+"""Reading a Contraction off a DaCe library node."""
 
 import dataclasses
 from typing import Any
@@ -19,7 +19,7 @@ from sdfg_mma.graph.scopes import access_of, in_kernel, root_of_access, subset_i
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.forms import SQUARE
-from sdfg_mma.product.fused import IMPLEMENTATION, Connected, FusedProduct, ProductChain
+from sdfg_mma.product.fused import IMPLEMENTATION, Connected, FusedProduct, GroupedProduct, ProductChain
 from sdfg_mma.product.notation import indices_of
 from sdfg_mma.product.structured import StructuredProduct, Symm, Symv, Trmm
 from sdfg_mma.product.tensor import Tensor
@@ -32,7 +32,7 @@ _FACTOR_CONNECTORS = {
     blas.Dot: ("_x", "_y"),
     TensorDot: ("_left_tensor", "_right_tensor"),
 }
-PRODUCT_NODES = (*_FACTOR_CONNECTORS, blas.Einsum, Trmm, Symm, Symv, FusedProduct, ProductChain)
+PRODUCT_NODES = (*_FACTOR_CONNECTORS, blas.Einsum, Trmm, Symm, Symv, FusedProduct, GroupedProduct, ProductChain)
 
 
 def is_product(node: Any) -> bool:

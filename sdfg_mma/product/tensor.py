@@ -99,6 +99,19 @@ class Tensor:
     def is_same(self, other: "Tensor") -> bool:
         return self.indices == other.indices and self.covers_the_same(other)
 
+    def axes_of_slice(self, view: data.Data) -> list[int | None] | None:
+        """The view's dimension that runs along each of ours; None unless it is a plain slice that covers us."""
+        left, axes = [axis for axis, extent in enumerate(view.shape) if extent != 1], list[int | None]()
+        for length, (_, _, step), stride in zip(self.lengths, self.ranges, self.desc.strides, strict=True):
+            alike = (axis for axis in left if provably_equal(view.shape[axis], length))
+            fitting = (axis for axis in alike if provably_equal(view.strides[axis], stride * step))
+            axes.append(axis := None if length == 1 else next(fitting, None))
+            if axis is not None:
+                left.remove(axis)
+            elif length != 1:
+                return None
+        return axes if not left and view.dtype == self.dtype else None
+
     def within(self, outer: "Tensor", axes: list[int | None]) -> "Tensor":
         """Where its elements lie if its container is `outer`, each of whose dimensions runs along one of `axes`."""
         ranges = []

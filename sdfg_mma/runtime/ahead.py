@@ -15,7 +15,7 @@ from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.source import Source
 from sdfg_mma.passes.options import Options
 from sdfg_mma.runtime.emulated_device import EmulatedDevice
-from sdfg_mma.runtime.program import expand_for_call, wanted_arch
+from sdfg_mma.runtime.program import wanted_arch
 from sdfg_mma.runtime.tuning_file import load_winners, tuned_cards
 
 _ROOM = "make it writable, free some of its disk, or raise SDFG_MMA_CACHE_LIMIT"
@@ -28,7 +28,7 @@ def build_ahead(source: Any, arch: ArchLike = None, *, symbols: Any = None, **op
         sdfg = (graph := Source(source, symbols=symbols).graph()).sdfg
         chosen = dataclasses.replace(Options.parse(wanted_arch(sdfg, arch), **options), wide=graph.specialization.wide)
         for winners in ({}, *filter(None, (load_winners(card, chosen.arch) for card in tuned_cards()))):
-            build = Build(copy.deepcopy(sdfg), dataclasses.replace(chosen, winners=winners), expand_for_call)
+            build = Build(copy.deepcopy(sdfg), dataclasses.replace(chosen, winners=winners))
             build.make(progress, functools.partial(_assemble, build), lazy=False)
             names |= dict.fromkeys(build.code(slot).name for slot in range(len(build.recipe.slots)))
             with contextlib.suppress(MmaError):  # not every program runs there

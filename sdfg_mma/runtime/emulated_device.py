@@ -56,6 +56,9 @@ class EmulatedDevice:
     def context(self, arch: GpuArch) -> Hashable:
         return self.name, arch.compute_capability
 
+    def wait(self) -> None:
+        """A call has ended when it returns."""
+
     def prepare(self, library: Library, arguments: Arguments) -> Callable[[], Any]:
         for name, ref in arguments.arrays.items():
             if ref.device is not None:

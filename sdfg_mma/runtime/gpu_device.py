@@ -126,6 +126,7 @@ class Gpu:
                 copy.download(stream)
             if copies:
                 self._cuda.runtime.streamSynchronize(stream)
+                library.raise_fault()
             elif is_mixed:
                 self._order(stream, self._cuda.get_current_stream().ptr)
             return arguments.result
@@ -137,6 +138,10 @@ class Gpu:
                 return launch()
 
         return call
+
+    def wait(self) -> None:
+        with self.selected():
+            self._cuda.runtime.deviceSynchronize()
 
     def _order(self, first: int, then: int) -> None:
         """One stream waits for what the other holds now. A capture may not wait for anything outside it."""

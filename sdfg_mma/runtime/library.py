@@ -13,6 +13,7 @@ import numpy as np
 
 from sdfg_mma.building.build import Build
 from sdfg_mma.building.lowering import PROGRAM
+from sdfg_mma.codegen.guards import DataFault
 from sdfg_mma.errors import MmaError
 from sdfg_mma.runtime import pools
 from sdfg_mma.runtime.callbacks import as_c_function
@@ -55,6 +56,8 @@ class Library:
         dll["sdfg_mma_use_pool"](ctypes.byref(pools.TABLE))
         self._failures: list[BaseException] = []  # of callbacks
         self._init.restype, self._program.restype = ctypes.c_void_p, None
+        self._fault_flag = ctypes.POINTER(ctypes.c_int)()  # null until a kernel needs one
+        self._when_collected(dll["sdfg_mma_free_fault_flag"], self._fault_flag)
         self._lock = threading.Lock()
         self._handle: ctypes.c_void_p | None = None
         self._finalize: Any = None
@@ -88,6 +91,20 @@ class Library:
             if self._failures:
                 failure, self._failures[:] = self._failures[0], []
                 raise failure
+            if self._fault_flag:
+                self._raise_reported_fault()
+
+    def raise_fault(self) -> None:
+        """Raises what the kernels that have run so far have found wrong with their data."""
+        with self._lock:
+            self._raise_reported_fault()
+
+    def _raise_reported_fault(self) -> None:
+        if faults := [fault for fault in DataFault if self._fault_flag and self._fault_flag[fault]]:
+            for fault in faults:
+                self._fault_flag[fault] = 0
+            complaints = "; and ".join(fault.complaint for fault in faults)
+            raise MmaError(f"In a call of {self._name}, {complaints}: correct the array.")
 
     def _start(self, arguments: tuple[Any, ...]) -> None:
         if self._finalize:
@@ -98,11 +115,13 @@ class Library:
         if not handle:
             raise MmaError(f"{self._name} could not initialize the GPU: the cause is printed above.")
         self._handle, self._started_with = ctypes.c_void_p(handle), list(map(bytes, arguments))
-        self._bind(self._handle, ctypes.byref(self._modules.table))
-        self._finalize = weakref.finalize(
-            self, _shut_down, self._on_its_gpu, self._exchange_mode, self._exit, self._handle
-        )
-        self._finalize.atexit = False  # by then the driver may be gone
+        self._bind(self._handle, ctypes.byref(self._modules.table), ctypes.byref(self._fault_flag))
+        self._finalize = self._when_collected(self._exit, self._handle)
+
+    def _when_collected(self, release: Any, pointer: Any) -> Any:
+        finalizer = weakref.finalize(self, _release, self._on_its_gpu, self._exchange_mode, release, pointer)
+        finalizer.atexit = False  # by then the driver may be gone
+        return finalizer
 
     def _by_value(self, name: str, scalars: dict[str, Any]) -> Any:
         dtype, value = self._scalar_types[name], scalars[name]
@@ -116,9 +135,10 @@ class Library:
         return dtype.as_ctypes().from_buffer_copy(raw)
 
 
-def _shut_down(on_its_gpu: Selection, exchange_mode: Any, exit_point: Any, handle: ctypes.c_void_p) -> None:
-    with on_its_gpu(), _beside_captures(exchange_mode):
-        exit_point(handle)
+def _release(on_its_gpu: Selection, exchange_mode: Any, release: Any, pointer: Any) -> None:
+    if pointer:
+        with on_its_gpu(), _beside_captures(exchange_mode):
+            release(pointer)
 
 
 @contextmanager

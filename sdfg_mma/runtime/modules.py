@@ -23,7 +23,9 @@ class _Module(ctypes.Structure):
         ("parameter_count", ctypes.c_int),
         ("shared_bytes", ctypes.c_int),
         ("starts_early", ctypes.c_int),
+        ("is_persistent", ctypes.c_int),
         ("granted_bytes", ctypes.c_int),
+        ("resident_clusters", ctypes.c_int),
         ("function", ctypes.c_void_p),
     )
 
@@ -59,9 +61,8 @@ class Modules:
     def _module(self, slot: int) -> _Module:
         code, passed = self._build.code(slot), self._build.recipe.slots[slot].arguments
         places = tuple(map(passed.index, code.parameters))
-        return _shared_module(
-            self._context, self._image_of(code), code.name, places, code.shared_bytes, code.starts_early
-        )
+        launch = code.shared_bytes, code.starts_early, code.is_persistent
+        return _shared_module(self._context, self._image_of(code), code.name, places, *launch)
 
 
 @functools.cache

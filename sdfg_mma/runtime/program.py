@@ -12,17 +12,11 @@ from dace.frontend.python.parser import DaceProgram
 from sdfg_mma.arch.gpus import ArchLike, GpuArch, get_arch, runs_on
 from sdfg_mma.building.build import Build, collector_paused
 from sdfg_mma.building.progress import Progress
-from sdfg_mma.codegen.labels import make_library_labels_identifiers
 from sdfg_mma.emulator import Counters, Emulator
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.source import Graph, Source, Specialization
 from sdfg_mma.nodes import ProductCheck
-from sdfg_mma.passes.leftovers import check_leftovers
-from sdfg_mma.passes.offload import move_arguments_to_gpu, needs_offload, offload
-from sdfg_mma.passes.optimize import expand_products, fuse_products
 from sdfg_mma.passes.options import Options
-from sdfg_mma.passes.report import Report
-from sdfg_mma.passes.solvers import choose_cusolver, lower_solvers
 from sdfg_mma.runtime.devices import Device, choose_device
 from sdfg_mma.runtime.kernels import Kernel, kernels_of
 from sdfg_mma.runtime.library import Library
@@ -38,7 +32,7 @@ class _Loaded:
         self.graph = graph
         device.check_libraries(graph.sdfg)
         options = dataclasses.replace(options, wide=graph.specialization.wide)
-        self.build = build = Build(graph.sdfg, options, expand_for_call)
+        self.build = build = Build(graph.sdfg, options)
         if (needed := build.recipe.shared_bytes) > (limit := device.shared_bytes(build.arch)):
             raise MmaError(
                 f"A kernel of {build.name} takes {needed} bytes of shared memory, and this GPU has {limit}: "
@@ -88,6 +82,12 @@ class CompiledProgram:
                 (wanted,) = unfit.args
             else:
                 return _as_a_guest(self._device.prepare(loaded.library, bound), bound)
+
+    def wait(self) -> None:
+        """Waits for the GPU. Raises MmaError if a call since the last wait has met a bad index or bad offsets."""
+        self._device.wait()
+        for loaded in self._loaded.values():
+            loaded.library.raise_fault()
 
     def _load(self, wanted: Specialization, given: dict[str, Any]) -> _Loaded:
         with Progress(f"Building {self._source.name} for these arguments") as progress, collector_paused():
@@ -140,21 +140,6 @@ def compile(
         chosen = Options.parse(where.arch_for(wanted_arch(graph.sdfg, arch)), **options)
         chosen = dataclasses.replace(chosen, winners=load_winners(where.card, chosen.arch))
         return CompiledProgram(source, _Loaded(graph, where, chosen, progress, lazy=lazy), where, chosen, lazy=lazy)
-
-
-def expand_for_call(sdfg: dace.SDFG, options: Options) -> Report:
-    """As `optimize`, but the arguments lie on the GPU too, and no product may be left to DaCe."""
-    notes = fuse_products(sdfg, options)
-    choose_cusolver(sdfg)
-    must_move = needs_offload(sdfg)
-    move_arguments_to_gpu(sdfg)
-    if must_move:
-        offload(sdfg, options)
-    report = expand_products(sdfg, options, notes)
-    check_leftovers(sdfg, report)
-    lower_solvers(sdfg)
-    make_library_labels_identifiers(sdfg)
-    return report
 
 
 def _as_a_guest(call: Callable[[], Any], bound: Arguments) -> Callable[[], Any]:

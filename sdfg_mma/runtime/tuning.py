@@ -20,12 +20,14 @@ from sdfg_mma.frontend.source import Source
 from sdfg_mma.graph.scopes import in_outermost_symbols
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.passes.options import Options
+from sdfg_mma.passes.pipeline import expand_for_call
 from sdfg_mma.planning.ranking import rank
 from sdfg_mma.planning.tilings import Constraints
+from sdfg_mma.planning.variants import reads_alike
 from sdfg_mma.planning.winners import size_class, types_and_layout
 from sdfg_mma.runtime.clock import Calls, interleaved
 from sdfg_mma.runtime.devices import choose_device
-from sdfg_mma.runtime.program import compile, expand_for_call
+from sdfg_mma.runtime.program import compile
 from sdfg_mma.runtime.samples import Problem, Samples
 from sdfg_mma.runtime.signature import Signature
 from sdfg_mma.runtime.sizes import evaluate
@@ -117,13 +119,12 @@ class Tuner:
         expand_for_call(sdfg := graph.sdfg, Options.parse(self._arch, precision=precision))
         symbols = sdfg.constants | Signature(sdfg, [], graph.defaults).bind(graph.named(given)).scalars
         for check, state in sdfg.all_nodes_recursive():
-            if isinstance(check, ProductCheck) and check.tilings[0].is_staged:
+            if isinstance(check, ProductCheck) and check.tilings[0].is_staged and not check.has_lookups:
                 extents = (in_outermost_symbols(state.sdfg, extent) for extent in (*check.extents, check.count))
                 sizes = [None if extent is None else evaluate(extent, symbols) for extent in extents]
                 if None in sizes:
                     warnings.warn(f"{check.subject} is not tuned: its sizes change within a call.", stacklevel=4)
                 elif len(known := tuple(size for size in sizes if size and size > 0)) == len(sizes):
                     problem = Problem(tuple(map(as_dtype, check.types)), check.layout, known, precision)
-                    instructions = {tiling.instruction for tiling in self.candidates(problem)}
-                    if problem.is_checkable and check.tilings[0].instruction in instructions:
+                    if problem.is_checkable and reads_alike(check.tilings[0], self.candidates(problem)[0]):
                         yield problem

@@ -121,7 +121,7 @@ class _Description:
     def _value(self, key: str, value: Any) -> Text:
         if key in ("alpha", "beta", "scale_a", "scale_b"):
             return formula(self._terms[value], self._scope)
-        if key in ("indices", "batch"):
+        if key in ("indices", "batch", "picked", "groups"):
             return listed((self._name("x", index) if index else repr(index) for index in value), "()")
         return self._name("t", value) if key == "temporary" else value_text(value, self._scope)
 

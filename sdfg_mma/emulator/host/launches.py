@@ -118,7 +118,11 @@ def _get_attributes(runtime: Runtime, into: int, function: int) -> None:
     put(into, "3Q7i", *sizes, threads, kernel.assumed_registers, *versions, 0, found.dynamic_shared_limit, -1)
 
 
-@entry("cudaOccupancyMaxActiveBlocksPerMultiprocessor", "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags")
+@entry(
+    "cudaOccupancyMaxActiveBlocksPerMultiprocessor",
+    "cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags",
+    "cuOccupancyMaxActiveBlocksPerMultiprocessor",
+)
 def _blocks_per_sm(runtime: Runtime, into: int, function: int, threads: Int32, shared: int) -> None:
     put(into, "i", 1)  # Host code that goes on after a fault may divide by the answer.
     if not threads:
@@ -128,10 +132,18 @@ def _blocks_per_sm(runtime: Runtime, into: int, function: int, threads: Int32, s
 
 @entry("cudaOccupancyMaxActiveClusters")
 def _resident_clusters(runtime: Runtime, into: int, function: int, configuration: int) -> None:
+    _count_clusters(runtime, into, function, _read_configuration(configuration)[0])
+
+
+@entry("cuOccupancyMaxActiveClusters")
+def _resident_clusters_through_driver(runtime: Runtime, into: int, function: int, configuration: int) -> None:
+    _count_clusters(runtime, into, function, _read_configuration(configuration, _DRIVER_CONFIGURATION)[0])
+
+
+def _count_clusters(runtime: Runtime, into: int, function: int, shape: LaunchShape) -> None:
     put(into, "i", 1)
     kernel = runtime.entry_of(function)
-    shape = kernel.checked(_read_configuration(configuration)[0])
-    put(into, "i", kernel.resident_clusters(shape, runtime.device.sm_count))
+    put(into, "i", kernel.resident_clusters(kernel.checked(shape), runtime.device.sm_count))
 
 
 @entry("cudaGetDriverEntryPointByVersion")

@@ -70,7 +70,7 @@ def is_in_space(decoder: Decoder) -> Run:
 
 @instruction("mapa")
 def map_to_rank(decoder: Decoder) -> Run:
-    decoder.take("shared::cluster")
+    decoder.mode("mapa", decoder.take("shared::cluster") or "of a generic address")
     kind = decoder.type()
     others = constant(~_RANK_FIELD, kind)
     return decoder.elementwise(lambda address, rank: address & others | rank << RANK_SHIFT, kind, kind, "u32")

@@ -45,7 +45,37 @@ SDFG_MMA_DEVICE uint64_t descriptor(uint64_t bits, const void *origin, const voi
   return bits >> 32 << 32 | low;
 }
 
+// The same place in another block of the cluster.
+template <class T>
+SDFG_MMA_DEVICE T *in_block(T *own, unsigned rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
+  return own;
+}
+
+// ---- indices
+
+SDFG_MMA_DEVICE void report_fault(volatile int *flag, int fault) {
+  if (!flag) __trap();  // nobody would hear of it
+  flag[fault] = 1;
+}
+
+// A negative index counts from the end. -1 for one that lies outside.
+template <class T>
+SDFG_MMA_DEVICE int64_t checked_index(T given, int64_t extent, int *flag, int fault) {
+  const int64_t index = int64_t(given) + (T(-1) < T(0) && int64_t(given) < 0 ? extent : 0);
+  if (index >= 0 && index < extent) return index;
+  report_fault(flag, fault);
+  return -1;
+}
+
 // ---- copies
+
+// Where a TMA load for the block alone lands. Only the cluster's spelling is older than sm_100; sm_120 emulates it.
+#if __CUDA_ARCH__ >= 1000
+#define SDFG_MMA_OWN_SHARED "shared::cta"
+#else
+#define SDFG_MMA_OWN_SHARED "shared::cluster"
+#endif
 
 // Reads `bytes` of the 16, and fills the rest with zeros.
 SDFG_MMA_DEVICE void copy_async(uint32_t to, const void *from, int bytes) {

@@ -27,12 +27,7 @@ static void sdfg_mma_require_in(Context *context, bool holds, const char *compla
   context->record_error(cudaErrorInvalidValue);
 }
 
-[[maybe_unused]] static int sdfg_mma_sm_count() {
-  int device = 0, count = 0;
-  cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
-  return count;
-}
+[[maybe_unused]] static int sdfg_mma_sm_count() { return sdfg_mma::sm_count(); }
 
 // ---- Operands. `sizes` holds a stride and an extent for each dimension: first the line's, then the lines'.
 
@@ -81,7 +76,8 @@ static CUtensorMap sdfg_mma_encode_in(State *state, bool needed, bool to_tf32, u
                                      : CU_TENSOR_MAP_DATA_TYPE_UINT64;
   const auto mode = swizzle == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                     : swizzle == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                    : CU_TENSOR_MAP_SWIZZLE_32B;
+                    : swizzle == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                    : CU_TENSOR_MAP_SWIZZLE_NONE;
   const cuuint32_t box[] = {cuuint32_t(swizzle / sizeof(T)), box_lines, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
   const bool encoded = encode && CUDA_SUCCESS == encode(&map, type, rank, const_cast<T *>(base + offset), extents,
                                                         step_bytes + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, mode,
@@ -133,4 +129,5 @@ static void sdfg_mma_give_back(State *state, const void *memory) {
 // Python tasklets cannot name DaCe's state.
 #define sdfg_mma_require(...) sdfg_mma_require_in(__state->gpu_context, __VA_ARGS__)
 #define sdfg_mma_encode(...) sdfg_mma_encode_in(__state, __VA_ARGS__)
+#define sdfg_mma_fault_flag() sdfg_mma::fault_flag(sdfg_mma_kept_by(__state))
 #define sdfg_mma_workspace(...) sdfg_mma_workspace_in(__state, __VA_ARGS__)

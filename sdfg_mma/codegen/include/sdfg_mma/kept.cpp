@@ -8,7 +8,7 @@
 #pragma GCC visibility push(hidden)
 namespace sdfg_mma {
 
-constexpr size_t MOST_TENSOR_MAPS = 1024, MOST_STREAMS = 8;
+constexpr size_t MOST_TENSOR_MAPS = 1024, MOST_STREAMS = 8, FAULT_FLAG_BYTES = 64;
 constexpr size_t WORKSPACES = 3;  // for A, B and partial sums
 
 inline bool operator<(const MapKey &left, const MapKey &right) { return std::memcmp(&left, &right, sizeof left) < 0; }
@@ -77,6 +77,7 @@ struct Kept {
   std::map<std::pair<bool, unsigned long long>, StreamMemory> memory;  // by a capture's or a stream's id
   uint64_t uses = 0;
   int deaths = 0;
+  int **fault_flag = nullptr;
 
   // Not by handle: a new stream may get that of a destroyed one whose work is still under way.
   StreamMemory &memory_of(cudaStream_t stream) {
@@ -148,6 +149,21 @@ void give_back(Kept *kept, cudaStream_t stream, const void *memory) {
   for (auto &buffer : kept->memory_of(stream).buffers) buffer.lent &= buffer.memory != memory;
 }
 
+void free_fault_flag(int *flag) { cudaFreeHost(flag); }
+
+int *fault_flag(Kept *kept) {
+  if (!kept->fault_flag) return nullptr;
+  if (*kept->fault_flag) return *kept->fault_flag;
+  const int mode = exchange_capture_mode(cudaStreamCaptureModeRelaxed);
+  void *words = nullptr;
+  if (cudaHostAlloc(&words, FAULT_FLAG_BYTES, cudaHostAllocMapped) == cudaSuccess) std::memset(words, 0, FAULT_FLAG_BYTES);
+  else words = nullptr, cudaGetLastError();
+  exchange_capture_mode(mode);
+  return *kept->fault_flag = static_cast<int *>(words);
+}
+
+void report_faults_to(Kept *kept, int **place) { kept->fault_flag = place; }
+
 cudaError_t bind_context() {
   static const auto current = reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent"));
   CUcontext context = nullptr;
@@ -156,6 +172,13 @@ cudaError_t bind_context() {
   int device = 0;
   cudaGetDevice(&device);
   return cudaSetDevice(device);
+}
+
+int sm_count() {
+  int device = 0, count = 0;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+  return count;
 }
 
 int exchange_capture_mode(int mode) {

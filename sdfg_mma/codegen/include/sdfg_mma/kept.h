@@ -37,8 +37,16 @@ void *workspace(Kept *kept, cudaStream_t stream, int slot, int64_t bytes);
 void *borrow(Kept *kept, cudaStream_t stream, int64_t bytes);
 void give_back(Kept *kept, cudaStream_t stream, const void *memory);
 
+// Pinned memory in which kernels report bad data. Null if nobody watches it, or if there is no memory.
+int *fault_flag(Kept *kept);
+// The watcher finds it at `*place`, once it exists, and frees it.
+void report_faults_to(Kept *kept, int **place);
+void free_fault_flag(int *flag);
+
 // The driver, unlike the runtime, binds no context to a new thread by itself.
 cudaError_t bind_context();
+
+int sm_count();
 
 // Returns the thread's mode before.
 int exchange_capture_mode(int mode);

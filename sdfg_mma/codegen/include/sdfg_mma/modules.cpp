@@ -20,6 +20,17 @@ static cudaError_t load(Module &module) {
   return error;
 }
 
+// A cluster lies within one GPC, so large ones leave some SMs idle.
+static cudaError_t count_resident(Module &module, CUlaunchConfig config, unsigned cluster) {
+  config.hStream = nullptr, config.numAttrs = cluster > 1;  // the cluster's is the first
+  if (cluster > 1) return SDFG_MMA_DRIVER(cuOccupancyMaxActiveClusters, &module.resident_clusters, module.function, &config);
+  int blocks = 0;
+  const cudaError_t error = SDFG_MMA_DRIVER(cuOccupancyMaxActiveBlocksPerMultiprocessor, &blocks, module.function,
+                                            config.blockDimX, config.sharedMemBytes);
+  module.resident_clusters = blocks * sm_count();
+  return error;
+}
+
 cudaError_t launch_module(void *table, int slot, unsigned cluster, dim3 grid, dim3 block, void **arguments,
                           size_t shared_bytes, cudaStream_t stream) {
   auto *modules = static_cast<Modules *>(table);
@@ -46,7 +57,11 @@ cudaError_t launch_module(void *table, int slot, unsigned cluster, dim3 grid, di
     attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes[count++].value.programmaticStreamSerializationAllowed = 1;
   }
-  const CUlaunchConfig config{grid.x, grid.y, grid.z, block.x, block.y, block.z, unsigned(bytes), stream, attributes, count};
+  CUlaunchConfig config{grid.x, grid.y, grid.z, block.x, block.y, block.z, unsigned(bytes), stream, attributes, count};
+  if (module.is_persistent) {
+    if (auto error = module.resident_clusters ? cudaSuccess : count_resident(module, config, cluster)) return error;
+    if (const unsigned most = cluster * module.resident_clusters; most && most < grid.x) config.gridDimX = most;
+  }
 
   auto **parameters = static_cast<void **>(__builtin_alloca(sizeof(void *) * (module.parameter_count + 1)));
   for (int at = 0; at < module.parameter_count; ++at) parameters[at] = arguments[module.parameters[at]];

@@ -14,7 +14,9 @@ struct Module {
   int parameter_count;
   int shared_bytes;
   int starts_early;
+  int is_persistent;
   int granted_bytes;
+  int resident_clusters;
   CUfunction function;
 };
 

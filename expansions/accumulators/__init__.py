@@ -1,0 +1,1 @@
+"""Accumulators multiply a stage, and hold the sums."""

@@ -1,0 +1,57 @@
+"""Multiplying without tensor cores, and adding up what the lanes and the warps of a block hold apart."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import sympy
+from dace.symbolic import bitwise_and
+
+from sdfg_mma.expansions.builder.device import DeviceBuilder
+from sdfg_mma.graph.extents import Extent
+from sdfg_mma.nodes.fragments import Fragments
+from sdfg_mma.product.forms import triangle_of
+from sdfg_mma.product.matrix import Matrix, Pair
+from sdfg_mma.product.product import Product
+
+
+def multiply_plainly(
+    g: DeviceBuilder,
+    product: Product,
+    sums: Fragments,
+    operands: tuple[Fragments, Fragments],
+    origin: Pair,
+    depth: Extent,
+    k_block: Extent | None = None,
+) -> None:
+    """Each operand is scaled first, and the zeros beside a triangle meet no Inf or NaN."""
+    for fragments, scale in zip(operands, product.scales, strict=True):
+        g.scale(f"scale_{fragments.role}", fragments, scale)
+    mask, diagonal = "", sympy.S.Zero
+    if product.sloped_axis == 0 and (triangle := triangle_of(product.a)):
+        mask, diagonal = "lower" if triangle.lower else "upper", origin[0] - depth
+    elif product.sloped_axis == 1 and (triangle := triangle_of(product.b)):
+        mask, diagonal = "lower_b" if triangle.lower else "upper_b", depth - origin[1]
+    g.mma(sums, *operands, k_block=k_block, conjugated=product.conjugated, triangle=mask, diagonal=diagonal)
+
+
+@contextmanager
+def summed_over_block(g: DeviceBuilder, sums: Fragments, wave: Extent, waves: int) -> Iterator[None]:
+    """First over the lanes of each wave, then over the waves in their order. The body runs where the totals are."""
+    is_first_holder = sympy.true
+    if copy_bits := sums.instruction.y.copy_bits:
+        g.sum_over_lanes(sums)
+        is_first_holder = sympy.Eq(bitwise_and(g.thread, sum(copy_bits)), 0)
+    if waves > 1:
+        rows, columns = sums.shape
+        strides = (1, rows) if sums.instruction.m > 1 else (columns, 1)  # lanes in distinct banks
+        shared = g.shared("wave_sums", sums.dtype, (waves, rows, columns), strides=(rows * columns, *strides))
+        with g.branch("first_holder", is_first_holder):
+            g.store("share_Y", sums, Matrix.whole(*shared, wave))
+        g.synchronize("block")
+    with g.branch("first_wave", sympy.And(is_first_holder, sympy.Eq(wave, 0))):
+        if waves > 1:
+            addend = g.fragments_like("other_sums", sums)
+            with g.loop("other_wave", 1, waves) as other:
+                g.load(addend, Matrix.whole(*shared, other))
+                g.add_into(sums, addend)
+        yield

@@ -1,0 +1,95 @@
+"""Accumulators of wgmma, which reads a stage by itself while the warpgroup goes on."""
+
+from sdfg_mma.arch.instructions import Place
+from sdfg_mma.arch.terms import Flags, Term
+from sdfg_mma.arch.tiling import MmaTiling
+from sdfg_mma.expansions.accumulators.base import Accumulator, WaveTile, add_in_runs, planes_of
+from sdfg_mma.expansions.builder.device import DeviceBuilder
+from sdfg_mma.expansions.pipelines.tma import TmaStage
+from sdfg_mma.graph.extents import Extent
+from sdfg_mma.nodes.fragments import Fragments
+from sdfg_mma.product.matrix import Matrix, Pair
+
+
+class _Warpgroup(Accumulator):
+    _a_registers: Fragments | None = None
+
+    def _issue(self, stage: TmaStage, into: Fragments, terms: list[Term], *, overwrites: bool = False) -> None:
+        """Starts the wgmmas of one K block, as one commit group."""
+        g = self.g
+        g.fence("mma", into)
+        for term in terms:
+            with g.unrolled("k_step", self.tiling.k_steps) as k_step:
+                a, b = self._operand(stage, "A", term.a, k_step), self._operand(stage, "B", term.b, k_step)
+                continues = k_step if overwrites and term is terms[0] else 1
+                negated = term.is_negated(self.conjugated)
+                g.mma(into, a, b, k_block=stage.k_block, continues=continues, negated=negated)
+        g.commit("mma")
+
+    def _operand(self, stage: TmaStage, role: str, plane: int, k_step: Extent) -> Fragments | Matrix:
+        if role == "A" and self._a_registers:
+            return self._a_registers.at(k_step, plane)
+        rows, columns = self.tiling.wave_shape
+        depth = self.tiling.instruction.k
+        shape = (rows, depth) if role == "A" else (depth, columns)
+        return stage[role][plane].window(self.step_offset(role, k_step), shape)
+
+
+class OverlappingAccumulator(_Warpgroup):
+    """One K block's wgmmas are always under way, so it releases each stage a K block late."""
+
+    _stage: TmaStage
+
+    def clear(self) -> None:
+        super().clear()
+        self.g.fence("mma", self.sums)  # or the zeros may be set again just before the last wait, and ptxas serializes
+
+    def multiply(self, stage: TmaStage) -> None:
+        self._issue(stage, self.sums, self.tiling.terms)
+        self.g.wait("mma", pending=1)
+        stage.release_previous()
+        self._stage = stage
+
+    def result(self) -> WaveTile:
+        self.g.wait("mma", accumulators=self.sums)
+        self._stage.release_last()
+        return super().result()
+
+
+class WaitingAccumulator(_Warpgroup):
+    """Waits for each K block, to add up its sums or to reuse A's registers. Another warpgroup multiplies meanwhile."""
+
+    def __init__(self, g: DeviceBuilder, tiling: MmaTiling, offset: Pair, conjugated: Flags) -> None:
+        super().__init__(g, tiling, offset, conjugated)
+        if tiling.instruction.place("A") == Place.REGISTERS:
+            self._a_registers = self.operand_registers("A", tiling.k_steps)
+        if tiling.promotes:
+            self._run_sums = g.fragments("run_sums", tiling.instruction.issued, "Y", self.sums.grid)
+
+    def clear(self) -> None:
+        super().clear()
+        if self.tiling.promotes:
+            self.g.zero(self._run_sums)  # wgmma ignores them, but the compiler takes them for read
+
+    def multiply(self, stage: TmaStage) -> None:
+        g, tiling = self.g, self.tiling
+        if self._a_registers:
+            with g.unrolled("k_step", tiling.k_steps) as k_step:
+                stage.load("A", planes_of(self._a_registers, k_step), self.step_offset("A", k_step))
+
+        def sum_run(terms: list[Term]) -> None:
+            into = self._run_sums if tiling.promotes else self.sums
+            self._issue(stage, into, terms, overwrites=tiling.promotes)
+            g.wait("mma", accumulators=into)
+            if terms[0].component == tiling.instruction.components - 1:
+                stage.release()
+
+        if tiling.promotes:
+            add_in_runs(g, tiling, self.sums, self._run_sums, sum_run)
+        else:
+            sum_run(tiling.terms)
+
+
+def warpgroup_accumulator(g: DeviceBuilder, tiling: MmaTiling, offset: Pair, conjugated: Flags) -> Accumulator:
+    must_wait = tiling.promotes or tiling.instruction.place("A") == Place.REGISTERS
+    return (WaitingAccumulator if must_wait else OverlappingAccumulator)(g, tiling, offset, conjugated)

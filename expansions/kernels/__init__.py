@@ -1,0 +1,1 @@
+"""Each kernel, composed of its parts."""

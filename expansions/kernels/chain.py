@@ -1,0 +1,231 @@
+"""One kernel for a chain of small products. An element's operands come to shared memory, and only its results leave."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import dace
+import sympy
+from dace.symbolic import CMod, int_ceil, int_floor
+
+from sdfg_mma.arch.gpus import GpuArch
+from sdfg_mma.arch.instructions import K_AXES
+from sdfg_mma.arch.swizzle import swizzle_for
+from sdfg_mma.expansions.accumulators.base import WaveTile, planes_of
+from sdfg_mma.expansions.accumulators.warp import multiply_planes
+from sdfg_mma.expansions.builder.device import Among
+from sdfg_mma.expansions.builder.graph import Container
+from sdfg_mma.expansions.builder.host import HostBuilder
+from sdfg_mma.expansions.builder.kernel import KernelBuilder
+from sdfg_mma.expansions.epilogue.scales import ApplyScales
+from sdfg_mma.expansions.epilogue.stores import DirectStore
+from sdfg_mma.expansions.kernels.parts import finisher_for
+from sdfg_mma.expansions.pipelines.direct import load_and_split
+from sdfg_mma.expansions.schedulers.raster import RasterScheduler
+from sdfg_mma.graph.extents import Extent, exact
+from sdfg_mma.nodes.fragments import Fragments
+from sdfg_mma.planning.chains import LONGEST_SIDE, ChainPlan, Link, Planes, Slot, moves_as_span
+from sdfg_mma.planning.plan import Plan
+from sdfg_mma.product.chain import Chain
+from sdfg_mma.product.elementwise import position
+from sdfg_mma.product.matrix import Matrix, Pair
+from sdfg_mma.product.product import Product
+from sdfg_mma.product.tensor import Tensor
+
+_MOST_UNROLLED = 16  # steps along K
+
+
+def launch_chain(host: HostBuilder, arch: GpuArch, chain: Chain, plan: ChainPlan) -> None:
+    elements = host.evaluate("elements", chain.count, dace.int64)
+    resident = plan.resident_blocks(arch) * host.sm_count()
+    blocks = host.evaluate("chain_blocks", sympy.Min(resident, int_ceil(elements, plan.teams)))
+    flag = host.fault_flag() if chain.picks else None
+    instruction = plan.links[0].tiling.instruction
+    g = KernelBuilder(host, "chain", arch, instruction)
+    kernel = _ChainKernel(g, chain, plan)
+
+    kernel.load_common_operands()
+    first = plan.teams * g.block + kernel.team
+    with (
+        g.loop("element", first, elements, plan.teams * blocks, dtype=dace.int64) as element,
+        kernel.at_element(element, flag),
+    ):
+        kernel.load_element()
+        for link in plan.links:
+            kernel.multiply_link(link)
+        kernel.store_element()
+    g.launch(blocks, kernel.waves * instruction.threads)
+
+
+class _ChainKernel:
+    def __init__(self, g: KernelBuilder, chain: Chain, plan: ChainPlan) -> None:
+        self.g, self._chain, self._layout = g, chain, plan
+        self.waves = plan.teams * plan.team_waves
+        self._among: Among = "wave" if plan.team_waves == 1 else "block"
+        self._wave = g.wave_of_thread()
+        self.team: Extent = self._wave if plan.team_waves == 1 else 0
+        self._member: Extent = 0 if plan.team_waves == 1 else self._wave
+        self._indices: dict[str, Extent] = {index: g.variable("batch") for index in chain.batch_indices}
+        self._slots = {slot: self._container(slot) for slot in plan.slots}
+        self._planes = {planes: self._tiles(planes) for planes in plan.planes}
+
+    # ---- the steps
+
+    def load_common_operands(self) -> None:
+        if not self._load([(tensor, slot) for tensor, slot in self._layout.loads if slot.is_common], "block"):
+            return
+        users = {planes: link for link in self._layout.links for planes in link.planes.values()}
+        for planes, link in users.items():
+            self._fill_planes(self._plan_for(link), planes)
+        if users:
+            self.g.synchronize("block")
+
+    @contextmanager
+    def at_element(self, element: Extent, flag: dace.Memlet | None) -> Iterator[None]:
+        """An element that picks an index outside its axis is reported, and left out."""
+        g, chain, valid = self.g, self._chain, []
+        g.select(tuple((self._indices[index], extent) for index, extent in chain.extents.items()), element)
+        if self._layout.teams > 1:  # anew, or the compiler would hold every address of the loop in a register
+            self.team = g.uniform_wave("team")
+        for index, array in chain.picks.items():
+            users = (one for link in chain.links for one in link.tensors.values() if index in one.indices)
+            if extents := [one.extent(index) for one in users]:
+                source, self._indices[index] = array.element(self._indices), g.variable("pick", dace.int64)
+                valid.append(g.load_index(self._indices[index], source, extents[0], flag))
+        with g.branch("valid_picks", sympy.And(*valid)):
+            yield
+
+    def load_element(self) -> None:
+        self._load([(tensor, slot) for tensor, slot in self._layout.loads if not slot.is_common], self._among)
+
+    def multiply_link(self, link: Link) -> None:
+        g, plan, tiling = self.g, self._plan_for(link), link.tiling
+        down, across = plan.space.grid
+        rows, columns = tiling.wave_shape
+        epilogue = ApplyScales(g, plan, DirectStore(finisher_for(g, plan)))
+        with g.loop("tile", self._member, down * across, self._layout.team_waves, unroll=1) as tile:
+            row = rows * int_floor(tile, across) if down > 1 else 0
+            column = columns * CMod(tile, across) if across > 1 else 0
+            work = RasterScheduler(plan.space).at(g, (row, column))
+            sums = g.fragments("accumulators", tiling.instruction, "Y", tiling.fragment_grid("Y"))
+            g.zero(sums)
+            steps = int(plan.space.k_blocks)
+            # A step of split values is long enough alone, and ptxas spills if it may interleave several.
+            unroll = 1 if tiling.promotes else steps if steps <= _MOST_UNROLLED else None
+            with g.loop("k_block", 0, steps, unroll=unroll) as k_block:
+                self._multiply_step(link, plan, sums, work.origin, k_block)
+            epilogue.store(WaveTile(sums), work)
+        g.synchronize(self._among)
+
+    def store_element(self) -> None:
+        for tensor, slot in self._layout.stores:
+            as_span = moves_as_span(self._chain, tensor, slot, gaps=False)
+            ends = self._whole(slot), self._patch(tensor)
+            self.g.copy_patch("store_result", *ends, self._among, as_span=as_span, asynchronous=False)
+        self.g.synchronize(self._among)
+
+    def _load(self, loads: list[tuple[Tensor, Slot]], among: Among) -> bool:
+        g, asynchronous = self.g, self.g.arch.async_copies
+        for tensor, slot in loads:
+            as_span = moves_as_span(self._chain, tensor, slot, gaps=True)
+            ends = self._patch(tensor), self._whole(slot)
+            g.copy_patch("load_operand", *ends, among, as_span=as_span, asynchronous=asynchronous)
+        if loads:
+            if asynchronous:
+                g.commit("copy")
+                g.wait("copy")
+            g.synchronize(among)
+        return bool(loads)
+
+    # ---- fragments
+
+    def _multiply_step(self, link: Link, plan: Plan, sums: Fragments, origin: Pair, k_block: Extent) -> None:
+        """The operand with fewer fragments is held, while the other's pass by one at a time."""
+        tiling, (row, column) = link.tiling, origin
+        down, across = tiling.wave_tile
+        depth = tiling.instruction.k * k_block
+        if down >= across:
+            b = self._fragments(link, plan, "B", (1, across), (depth, column))
+            with self.g.unrolled("fragment_A", down) as i:
+                a = self._fragments(link, plan, "A", (1, 1), (row + tiling.instruction.m * i, depth))
+                multiply_planes(self.g, tiling, sums.part((i, 0), (1, across)), a, b, plan.product.conjugated, k_block)
+        else:
+            a = self._fragments(link, plan, "A", (down, 1), (row, depth))
+            with self.g.unrolled("fragment_B", across) as j:
+                b = self._fragments(link, plan, "B", (1, 1), (depth, column + tiling.instruction.n * j))
+                multiply_planes(self.g, tiling, sums.part((0, j), (down, 1)), a, b, plan.product.conjugated, k_block)
+
+    def _fragments(self, link: Link, plan: Plan, role: str, grid: tuple[int, int], origin: Pair) -> Sequence[Fragments]:
+        if role not in link.planes:
+            return self._split_fragments(plan, role, grid, origin)
+        planes = self._registers(plan, role, grid)
+        for plane, fragments in enumerate(planes):
+            tile = Matrix.whole(*self._planes[link.planes[role]], plane)
+            self.g.load(fragments, tile.window(origin, fragments.shape))
+        return planes
+
+    def _split_fragments(self, plan: Plan, role: str, grid: tuple[int, int], origin: Pair) -> Sequence[Fragments]:
+        planes = self._registers(plan, role, grid)
+        load_and_split(self.g, planes, plan.window(role, origin, planes[0].shape), plan.tiling.instruction.components)
+        return planes
+
+    def _registers(self, plan: Plan, role: str, grid: tuple[int, int]) -> list[Fragments]:
+        count = plan.tiling.planes["AB".index(role)]
+        return planes_of(self.g.fragments(f"{role.lower()}_fragments", plan.tiling.instruction, role, grid, count))
+
+    def _fill_planes(self, plan: Plan, planes: Planes) -> None:
+        """The waves deal out its wave tiles, each one instruction deep."""
+        g, tiling, role = self.g, plan.tiling, planes.role
+        steps, side = plan.space.k_blocks, "AB".index(role)
+        with g.loop("piece", self._wave, plan.space.grid[side] * steps, self.waves, unroll=1) as piece:
+            start, depth = tiling.wave_shape[side] * int_floor(piece, steps), tiling.instruction.k * CMod(piece, steps)
+            origin = (start, depth) if role == "A" else (depth, start)
+            for plane, fragments in enumerate(self._split_fragments(plan, role, tiling.fragment_grid(role), origin)):
+                tile = Matrix.whole(*self._planes[planes], plane)
+                g.store(f"prepare_{role}", fragments, tile.window(origin, fragments.shape))
+
+    # ---- containers
+
+    def _container(self, slot: Slot) -> Container:
+        """Its two last dimensions have no stride: along them a vector or a scalar is broadcast."""
+        copies = 1 if slot.is_common else self._layout.teams
+        shape, strides = (copies, *slot.shape, LONGEST_SIDE, LONGEST_SIDE), (slot.size, *slot.strides, 0, 0)
+        return self.g.shared("slot", slot.dtype, shape, strides=strides, total_size=copies * slot.size)
+
+    def _tiles(self, planes: Planes) -> Container:
+        dtype, axis = planes.instruction.element_type(planes.role), K_AXES[planes.role]
+        swizzle = swizzle_for(planes.shape[1 + axis] * dtype.bytes)
+        return self.g.shared_tiles("planes", dtype, axis, planes.shape, swizzle)
+
+    def _start(self, slot: Slot) -> tuple[sympy.Expr, ...]:
+        return tuple(map(exact, (0 if slot.is_common else self.team, *[0] * (len(slot.shape) + 2))))
+
+    def _whole(self, slot: Slot) -> dace.Memlet:
+        ranges = [(at, at + n - 1, 1) for at, n in zip(self._start(slot), (1, *slot.shape, 1, 1), strict=True)]
+        return dace.Memlet(data=self._slots[slot][0], subset=dace.subsets.Range(ranges))
+
+    def _patch(self, tensor: Tensor) -> dace.Memlet:
+        """This element's part of an operand."""
+        along = zip(tensor.ranges, tensor.position(self._indices), tensor.indices, strict=True)
+        ranges = [(at, at, 1) if index in self._indices else own for own, at, index in along]
+        return dace.Memlet(data=tensor.name, subset=dace.subsets.Range(ranges))
+
+    def _plan_for(self, link: Link) -> Plan:
+        """The link as a product of matrices in shared memory."""
+        work, (m, n, k) = link.work, zip(link.sides, link.extents, strict=True)
+        operands = dict[str, Any](work.tensors)
+        for role, slot in link.slots.items():
+            operands[role] = self._matrix(slot, work.tensors[role], *{"a": (m, k), "b": (k, n)}.get(role, (m, n)))
+        places = self._indices | {index: position(name) for (index, _), name in ((m, "row"), (n, "column")) if index}
+        places = {position(index).name: place for index, place in places.items()}
+        fields: dict[str, Any] = {role: operands.get(role) for role in ("a", "b", "y", "addend")}
+        fields["epilogue"] = work.epilogue and work.epilogue.with_operands(operands).substituted(places)
+        fields |= {name: getattr(work, name) for name in ("alpha", "beta", "conjugated", "scales")}
+        return Plan(Product(work.label, **fields), link.tiling, self.g.arch)
+
+    def _matrix(self, slot: Slot, tensor: Tensor, *sides: tuple[str | None, int]) -> Matrix:
+        """Each side is an index and its extent."""
+        own = self._chain.inner_indices(tensor)
+        down, across = (1 + (own.index(i) if i in own else len(own) + n) for n, (i, _) in enumerate(sides))
+        shape, one = (exact(sides[0][1]), exact(sides[1][1])), sympy.S.One
+        return Matrix(*self._slots[slot], self._start(slot), (down, across), shape, (one, one))

@@ -1,0 +1,122 @@
+"""Picking a plan's scheduler, operands and epilogue, and the consumer's loop that joins them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import dace
+
+from sdfg_mma.arch.fragment_layout import REGISTER_BYTES
+from sdfg_mma.arch.instructions import K_AXES, Place
+from sdfg_mma.arch.swizzle import INTERLEAVED_DEPTH, VECTOR_BYTES, swizzle_for
+from sdfg_mma.expansions.accumulators.base import Accumulator
+from sdfg_mma.expansions.builder.device import DeviceBuilder
+from sdfg_mma.expansions.builder.host import HostBuilder
+from sdfg_mma.expansions.builder.kernel import KernelBuilder
+from sdfg_mma.expansions.epilogue.base import Epilogue
+from sdfg_mma.expansions.epilogue.finishing import Finisher
+from sdfg_mma.expansions.epilogue.split_k import Slices, StoreSlice
+from sdfg_mma.expansions.epilogue.stores import DirectStore, StagedStore, Subtile
+from sdfg_mma.expansions.pipelines.stage import Pipeline
+from sdfg_mma.expansions.pipelines.staging import Operand
+from sdfg_mma.expansions.pipelines.tma import share_shape
+from sdfg_mma.expansions.schedulers.grouped import GroupedScheduler, PickingScheduler
+from sdfg_mma.expansions.schedulers.raster import RasterScheduler
+from sdfg_mma.expansions.schedulers.split_k import SplitKScheduler
+from sdfg_mma.expansions.schedulers.triangular import TriangularScheduler
+from sdfg_mma.expansions.schedulers.work import Scheduler
+from sdfg_mma.graph.extents import Extent
+from sdfg_mma.planning.plan import Plan
+from sdfg_mma.product.forms import triangle_of
+from sdfg_mma.product.matrix import Matrix
+
+_QUAD = 4  # lanes that hold neighbours along K
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """What the host has prepared for a kernel."""
+
+    sources: dict[str, Matrix] = field(default_factory=dict)  # that a staged loop reads in place of A and B
+    slices: Slices | None = None  # if this kernel may be given only a slice of K
+    fault_flag: dace.Memlet | None = None  # if integer arrays are read
+
+    def transposed(self) -> "Workspace":
+        sources = {"A": self.sources["B"].transposed(), "B": self.sources["A"].transposed()}
+        return Workspace(sources, self.slices and self.slices.transposed(), self.fault_flag)
+
+
+def consume(
+    g: DeviceBuilder, scheduler: Scheduler, pipeline: Pipeline, accumulator: Accumulator, epilogue: Epilogue
+) -> None:
+    with scheduler.tiles(g) as work:
+        accumulator.clear()
+        for stage in pipeline.consume(work):
+            accumulator.multiply(stage)
+        epilogue.store(accumulator.result(), work)
+    epilogue.drain()
+
+
+def new_kernel(host: HostBuilder, plan: Plan, name: str = "") -> KernelBuilder:
+    name = name or "{}_{}x{}".format(plan.tiling.main_loop, *plan.tiling.block_shape)
+    return KernelBuilder(host, name, plan.arch, plan.tiling.instruction)
+
+
+def scheduler_for(plan: Plan, workspace: Workspace, *, persistent: bool = False) -> Scheduler:
+    product, space, flag = plan.product, plan.space, workspace.fault_flag
+    if product.groups:
+        return GroupedScheduler(space, product.groups, flag)
+    whole = RasterScheduler(space, persistent=persistent)
+    if (axis := product.sloped_axis) is not None and (triangle := triangle_of(product.operand("AB"[axis]))):
+        whole = TriangularScheduler(space, axis, grows=triangle.lower == (axis == 0), persistent=persistent)
+    scheduler: Scheduler = whole
+    if workspace.slices or space.cluster_k > 1:
+        scheduler = SplitKScheduler(whole, workspace.slices.count if workspace.slices else 1)
+    return PickingScheduler(scheduler, product.picks, flag) if product.picks else scheduler
+
+
+def finisher_for(g: DeviceBuilder, plan: Plan) -> Finisher:
+    tiling, instruction = plan.tiling, plan.tiling.instruction
+    values = math.prod(tiling.fragment_grid("Y")) * instruction.y.values
+    held = values * instruction.accumulator_type.bytes // REGISTER_BYTES
+    return Finisher(g, plan.product, tiling.register_budget(plan.arch) - held)
+
+
+def store_by_threads(g: DeviceBuilder, plan: Plan, wave: Extent) -> Epilogue:
+    """For a staged loop: through shared memory, unless its lines would be too short."""
+    finisher, subtile = finisher_for(g, plan), Subtile.of(plan.tiling, plan.product.y)
+    return StagedStore(finisher, plan.tiling, subtile, wave) if subtile else DirectStore(finisher, wide=True)
+
+
+def or_slice(g: DeviceBuilder, workspace: Workspace, result_store: Callable[[], Epilogue]) -> Epilogue:
+    """Stores a slice's sums where K is split. The result's store is made only if some call may leave K whole."""
+    if (slices := workspace.slices) is None:
+        return result_store()
+    return StoreSlice(g, slices, None if slices.are_always_used else result_store())
+
+
+def staged_operand(plan: Plan, source: Matrix, role: str) -> Operand:
+    """A or B, laid out in shared memory so that the instruction's loads meet no bank conflict."""
+    tiling, instruction = plan.tiling, plan.tiling.instruction
+    k_axis, axis, element = K_AXES[role], source.layout.contiguous_axis, source.dtype.bytes
+    buffer = tiling.shared_memory[role]
+    width = share_shape((buffer.shape[1], buffer.shape[2]), k_axis, sharers=tiling.cluster[k_axis])[axis]
+    is_read_in_place = instruction.place(role) == Place.SHARED_MEMORY
+    if is_read_in_place and axis != k_axis:
+        width = math.gcd(width, instruction.shape[axis])  # a descriptor starts at a panel
+    by_elements = instruction.tensor_cores and not (
+        is_read_in_place or instruction.layout(role).matrix_moves(axis, element)
+    )
+    by_tma = bool(tiling.loop.producer_threads)  # which knows only atoms of 16 bytes
+    wide_atom = max(2 * VECTOR_BYTES, _QUAD * element if axis == k_axis else 0)
+    return Operand(
+        name=role,
+        source=source,
+        planes=tiling.planes["AB".index(role)],
+        k_axis=k_axis,
+        clips=plan.space.clips(role),
+        buffer_shape=buffer.shape,
+        swizzle=swizzle_for(width * element),
+        atom=wide_atom if by_elements and not by_tma else VECTOR_BYTES,
+        interleaved=by_tma and source.dtype == dace.float64 and tiling.k_depth % INTERLEAVED_DEPTH == 0,
+    )

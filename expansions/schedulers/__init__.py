@@ -1,0 +1,1 @@
+"""Schedulers decide which work a thread block does next."""

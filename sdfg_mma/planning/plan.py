@@ -1,0 +1,48 @@
+"""One kernel's work: a product and a tiling, as that kernel sees them."""
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+from sdfg_mma.arch.gpus import GpuArch
+from sdfg_mma.arch.instructions import K_AXES, on_bytes
+from sdfg_mma.arch.tiling import MmaTiling
+from sdfg_mma.arch.types import NIBBLES
+from sdfg_mma.planning.tile_space import TileSpace
+from sdfg_mma.product.forms import paired
+from sdfg_mma.product.matrix import Matrix, Pair
+from sdfg_mma.product.product import Product
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`ragged` and `k_block_multiple` are those of `expand_mma_standalone`."""
+
+    product: Product
+    tiling: MmaTiling
+    arch: GpuArch
+    ragged: bool | None = None
+    k_block_multiple: int = 1
+
+    def in_bytes(self) -> "Plan":
+        """Memory has no smaller unit, so a kernel with a 4-bit instruction counts K in bytes. Other plans stay."""
+        tiling, product = self.tiling, self.product
+        if tiling.instruction.input_type not in NIBBLES:
+            return self
+        tiling = dataclasses.replace(tiling, instruction=on_bytes(tiling.instruction), k_depth=tiling.k_depth // 2)
+        product = dataclasses.replace(product, a=paired(product.a, K_AXES["A"]), b=paired(product.b, K_AXES["B"]))
+        return dataclasses.replace(self, tiling=tiling, product=product)
+
+    def oriented(self) -> "Plan":
+        """A swapped tiling's kernel computes the transposed product."""
+        return dataclasses.replace(self, product=self.product.transposed()) if self.tiling.swapped else self
+
+    @functools.cached_property
+    def space(self) -> TileSpace:
+        product = self.product
+        space = TileSpace.of((product.m, product.n, product.k), self.tiling, self.k_block_multiple)
+        return dataclasses.replace(space, batch=product.batch, ragged=self.ragged, has_ragged_rows=bool(product.groups))
+
+    def window(self, role: str, origin: Pair, shape: Pair) -> Matrix:
+        """Of A or B, where it lies."""
+        return self.product.operand(role).window(origin, shape, self.space.clips(role))
