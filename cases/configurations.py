@@ -18,7 +18,7 @@ UNTOUCHED, POISON = 96, 77  # the latter stands in for NaN among integers
 class Configuration:
     """One binary for any sizes, leading dimensions and offsets. `majors` has R or C for A, B and Y.
 
-    `instruction` is a shape or a name. `packs` marks those whose tuned loop never reads the operands where they lie.
+    `instruction` is a shape or a name. `packs` marks those whose staged loop never reads the operands where they lie.
     """
 
     arch: str

@@ -3,7 +3,7 @@
 import re
 
 _SIGNS = {
-    "warp_specialized": ("cp.async.bulk.tensor", "wgmma.mma_async"),
+    "warp_specialized": ("cp.async.bulk.tensor", "wgmma.mma_async|mma.sync"),
     "pipelined": ("bar.sync", "ld.shared|ldmatrix", "mma.sync|fma|mad|mul"),
     "direct": ("ld.global", "mma.sync|fma|mad|mul"),
     "vector": ("shfl.sync.bfly",),

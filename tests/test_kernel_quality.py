@@ -92,6 +92,8 @@ def test_tiles_are_loaded_once_in_whole_sectors_and_meet_no_bank_conflict(arch, 
             "int8_ampere",
         ),
         *("float64", "float64_k8", "float64_ampere", "fp8", "fp8_ada", "float16_turing", "complex128", "complex64"),
+        *("cluster_split", "cluster_split_by_warps", "swapped", "any_width", "a_in_registers"),
+        *("tma_blackwell", "tma_geforce", "tma_float64", "tma_float64_shared"),
     ],
 )
 def test_no_type_meets_a_bank_conflict(name):

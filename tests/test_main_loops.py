@@ -24,8 +24,8 @@ def compiled(name):
 
 def mma_count(tiling, sizes, k_blocks):
     """Warp-level executions: every tile of the grid, its overhang included, runs the whole K loop."""
-    tiles = math.prod(-(-size // side) for size, side in zip(sizes, tiling.cluster_shape, strict=False))
-    warps = tiling.cluster_size * tiling.tile_waves * tiling.instruction.threads // 32
+    tiles = math.prod(-(-size // side) for size, side in zip(sizes, tiling.result_tile, strict=False))
+    warps = math.prod(tiling.cluster) * tiling.tile_waves * tiling.instruction.threads // 32
     return tiles * warps * math.prod(tiling.wave_tile) * len(tiling.terms) * issued(tiling) * tiling.k_steps * k_blocks
 
 

@@ -57,6 +57,29 @@ def test_imports_run_one_way(layer):
     assert files and {part for file in files for part in imported_parts(file)} <= allowed
 
 
+KERNEL_LAYERS = ["builder", "schedulers", "pipelines", "accumulators", "epilogue", "kernels", "host"]
+
+
+def imported_modules(folder):
+    texts = [file.read_text() for file in (PACKAGE / folder).rglob("*.py")]
+    return {name for text in texts for name in re.findall(r"^ *from sdfg_mma\.([\w.]+) import", text, re.M)}
+
+
+@pytest.mark.parametrize("layer", KERNEL_LAYERS)
+def test_a_kernels_parts_import_one_way(layer):
+    parts = {name.split(".")[1] for name in imported_modules(f"expansions/{layer}") if name.startswith("expansions.")}
+    assert parts and parts <= set(KERNEL_LAYERS[: KERNEL_LAYERS.index(layer) + 1])
+    assert {path.parent.name for path in (PACKAGE / "expansions").glob("*/__init__.py")} == set(KERNEL_LAYERS)
+
+
+def test_the_builder_knows_no_product():
+    imported = imported_modules("expansions/builder")
+    assert {name for name in imported if name.startswith(("product.", "planning."))} == {
+        "product.forms",
+        "product.matrix",
+    }
+
+
 def test_the_tests_import_the_benchmarks_and_both_the_cases_but_never_the_reverse():
     root = PACKAGE.parent
     tests = {file.stem for file in (root / "tests").rglob("*.py")} | {"tests"}

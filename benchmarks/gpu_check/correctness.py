@@ -8,7 +8,7 @@ import numpy as np
 
 import sdfg_mma
 from benchmarks.gpu_check import has_torch_for_gpus
-from cases import fused_programs, nibbles, programs
+from cases import fused_programs, grouped, nibbles, programs
 from cases.configurations import CONFIGURATIONS, Operands, draw_sizes
 from cases.graphs import M, N
 from cases.oracle import arguments_for
@@ -25,7 +25,8 @@ _TRIANGLES = {
     "symv_complex128": SYMVS[1],
 }
 _NIBBLES = {"int4": ("int4", "int4"), "uint4_by_int4": ("uint4", "int4")}
-ANYWHERE = [*KERNELS, *PROGRAMS, *FUSED, *_TRIANGLES, *_NIBBLES]
+_GROUPED = {"groups_by_offsets": grouped.by_offsets, "groups_by_blocks": grouped.by_blocks}
+ANYWHERE = [*KERNELS, *PROGRAMS, *FUSED, *_TRIANGLES, *_NIBBLES, *_GROUPED]
 DEVICE_ARRAYS, CUDA_GRAPH, TUNING = ONLY_ON_A_GPU = "device_arrays", "cuda_graph", "tuning"
 _PROGRAM_OF = {DEVICE_ARRAYS: "mm", CUDA_GRAPH: "added_into_wider", TUNING: "mm"}
 _FOR_EACH_VARIANT = [
@@ -35,6 +36,9 @@ _FOR_EACH_VARIANT = [
         (4200, 4200, 256),
         (1024, 1024, 1024),
         (128, 128, 65536),
+        (128, 256, 8192),
+        (16, 8192, 8192),
+        (512, 512, 512),
         (3, 40, 2**20),
         (900, 2, 99),
     )
@@ -55,6 +59,8 @@ def compile_case(name: str, device: str) -> Any:
         return sdfg_mma.compile(graph_for([_TRIANGLES[name]], name.partition("_")[2], M, N), device=device)
     if name in _NIBBLES:
         return sdfg_mma.compile(nibbles.symbolic_graph(None, _NIBBLES[name], (1, 0)), device=device)
+    if name in _GROUPED:
+        return sdfg_mma.compile(_GROUPED[name](), device=device)
     if name in FUSED:
         return sdfg_mma.compile(fused_programs.FUSED[name], device=device)
     return sdfg_mma.compile(programs.PROGRAMS[_PROGRAM_OF.get(name, name)], device=device, fuse=name != CUDA_GRAPH)
@@ -65,6 +71,8 @@ def check_case(name: str, device: str, large: bool) -> dict[str, Any]:
     run = compile_case(name, device)
     if name in ONLY_ON_A_GPU:
         return {DEVICE_ARRAYS: _check_device_arrays, CUDA_GRAPH: _check_cuda_graph, TUNING: _check_tuning}[name](run)
+    if name in _GROUPED:
+        return _check_groups(run, name == "groups_by_offsets", large)
     if name in _TRIANGLES:
         sizes = [(1, 1), (33, 17), (264, 136), *([(1100, 2), (2051, 1029), (1024, 4096)] if large else [])]
         for size in sizes:
@@ -101,6 +109,24 @@ def check_case(name: str, device: str, large: bool) -> dict[str, Any]:
         run(**operands.arguments)
         operands.check()
     return {"calls": len(calls)}
+
+
+def _check_groups(run: Any, by_offsets: bool, large: bool) -> dict[str, Any]:
+    """A call with a bad offset or index must raise, and leave the program fit for the next."""
+    sizes = [(9, 5, 3, 2), (300, 32, 40, 6), *([(8192, 512, 1408, 64), (512, 1024, 1024, 64)] if large else [])]
+    x, w = np.ones((8, 8) if by_offsets else (2, grouped.BLOCK, 8), "e"), np.ones((1, 8, 8), "e")
+    try:
+        run(x, w, np.array([0, 9], np.int32), x.copy())
+    except sdfg_mma.MmaError as error:
+        assert "correct the array" in str(error), error
+    else:
+        raise AssertionError("a bad offset or index passed")
+    for rows, depth, width, groups in sizes:
+        if by_offsets:
+            grouped.check_offsets(run, grouped.uneven_offsets(rows, groups), rows, depth, width)
+        else:
+            grouped.check_blocks(run, np.arange(-(-rows // grouped.BLOCK)) * 7 % groups, groups, depth, width)
+    return {"calls": len(sizes) + 1}
 
 
 def _check_cuda_graph(run: Any) -> dict[str, Any]:

@@ -31,16 +31,17 @@ def prepare(a: Any, b: Any, y: Any, precision: str = "full") -> Callable[[], Any
 
 
 def prepare_batched(a: Any, b: Any, y: Any, *, adds: bool) -> Callable[[], Any]:
-    """y = a @ b or y += a @ b, for row-major batches in float32 or float64. A matrix alone is shared by the batch."""
+    """y = a @ b or y += a @ b, for row-major batches. A matrix alone is shared by the batch."""
     import cupy
     from cupy_backends.cuda.libs import cublas
 
-    (count, m, n), k, factors = y.shape, a.shape[-1], np.array([1, adds], y.dtype)
-    gemm = cublas.sgemmStridedBatched if y.dtype == np.float32 else cublas.dgemmStridedBatched
-    b, a, y = ((x.data.ptr, x.shape[-1], x[0].size if x.ndim == 3 else 0) for x in (b, a, y))
+    (count, m, n), k = y.shape, a.shape[-1]
+    factors = np.array([1, adds], y.dtype if y.itemsize >= 4 else np.float32)
+    b, a, y = ((x.data.ptr, _TYPES[x.dtype.name], x.shape[-1], x[0].size if x.ndim == 3 else 0) for x in (b, a, y))
     alpha, beta = factors.ctypes.data, factors.ctypes.data + factors.itemsize
     arguments = (cupy.cuda.Device().cublas_handle, 0, 0, n, m, k, alpha, *b, *a, beta, *y, count)
-    return lambda keep_alive=factors: gemm(*arguments)
+    method = _COMPUTE_TYPES[factors.dtype.name], _DEFAULT_ALGORITHM
+    return lambda keep_alive=factors: cublas.gemmStridedBatchedEx(*arguments, *method)
 
 
 def _prepare_float8(a: Any, b: Any, y: Any) -> Callable[[], Any]:

@@ -19,12 +19,15 @@ _FIRST_CHECKED = (
     "float32",
     "float64",
     "layer",
+    "cluster_split",
+    "groups_by_offsets",
     "device_arrays",
 )
 _HEADLINES = ("bf16_RR", "f32_RR", "f64_RR", "fused_layer")
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 _SANITIZED = (
     *("direct", "pipelined", "specialized", "specialized_cluster_2x2", "ping_pong_in_parts", "float32"),
+    *("cluster_split_by_warps", "tma_float64", "groups_by_offsets"),
     *("vector_along_k", "tiles_through_temporary", "several", "picked", "trmm_float16", "symv_float32"),
 )
 

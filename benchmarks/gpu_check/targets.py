@@ -41,7 +41,8 @@ class Variant:
 _CUBE = ((4096,) * 3,)
 LARGE = Group("large", ((2048,) * 3, *_CUBE, (8192,) * 3, (8192, 14336, 4096), (8192, 4096, 14336)), 1.03, 0.95)
 ODD = Group("odd", ((4095,) * 3, (4097, 4099, 4093), (8192, 1152, 588), (2048, 50257, 768)), 2.0)
-SMALL = Group("skinny, deep, small", ((16, 8192, 8192), (128, 128, 65536), (512,) * 3, (1024,) * 3), 1.0)
+_SMALL_SHAPES = (16, 8192, 8192), (128, 128, 65536), (128, 256, 8192), (512,) * 3, (1024,) * 3, (1536,) * 3
+SMALL = Group("skinny, deep, small", _SMALL_SHAPES, 1.15, 0.95)
 _MATRIX_VECTOR = Group("matrix-vector", ((4096, 1, 4096), (16384, 1, 16384)), 0.9, figure="bandwidth_over_copy")
 _VECTOR_MATRIX = Group("vector-matrix", ((1, 4096, 4096), (1, 16384, 16384)), 0.9, figure="bandwidth_over_copy")
 
@@ -68,7 +69,11 @@ CHAINS = (
     Group("chains", ((56, 9, 56),), 2.0, count=100_000),
     Group("chains", ((56, 9, 56),), 0.85, figure="bandwidth_over_copy", count=100_000),
 )
+GROUPED = (
+    Group("uneven groups", ((8192, 1408, 2048),), 0.9, count=64),
+    Group("uneven groups", ((8192, 1408, 2048),), 2.0, figure="speed_over_loop", count=64),
+)
 TRMM = Group("trmm", _CUBE, 1.7, figure="speed_over_bare")
 SYMV = Group("symv", ((4096, 1, 4096),), 1.5, figure="speed_over_bare")
 GROUPS = [*dict.fromkeys(group for variant in VARIANTS.values() for group in variant.groups)]
-GROUPS += [*LAYER, *CHAINS, TRMM, SYMV]
+GROUPS += [*LAYER, *CHAINS, *GROUPED, TRMM, SYMV]

@@ -93,6 +93,6 @@ class Stages:
             self._g.load(fragments, tile.window(offset, fragments.shape), interleaved=self.operands[name].interleaved)
 
     def _allocate(self, operand: Operand) -> tuple[str, dace.data.Data]:
-        source, name = operand.source, f"{operand.name.lower()}_stages"
+        source, name = operand.source, f"{operand.name.lower()}_ring"
         axis = source.layout.contiguous_axis
         return self._g.shared_tiles(name, source.dtype, axis, operand.buffer_shape, operand.swizzle, operand.atom)

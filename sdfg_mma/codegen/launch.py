@@ -57,8 +57,8 @@ extern "C" __global__ void __launch_bounds__({threads}, 1) {name}({parameters}) 
 """
 _LAUNCHER = """
 {declaration} {{
-return sdfg_mma::launch<{name}>({grid}, {threads}, {cluster}, {early}, {persistent}, {shared_bytes},
-__stream, {arguments});
+return sdfg_mma::launch<{name}>({grid}, {threads}, {cluster}, {early}, {persistent}, {shared_bytes}, __stream,
+{arguments});
 }}
 """
 _MODULE_LAUNCHER = """

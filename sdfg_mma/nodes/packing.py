@@ -1,4 +1,4 @@
-"""Copying an operand into the form that a tuned loop reads."""
+"""Copying an operand into the form that a staged loop reads."""
 
 import dace
 import sympy

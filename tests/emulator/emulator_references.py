@@ -213,6 +213,20 @@ class CuteProduct:
         return counters
 
 
+@dataclass(frozen=True)
+class ClusterExchange:
+    def __str__(self) -> str:
+        return "cooperative-groups-exchange"
+
+    def check(self) -> Counters:
+        """Two clusters of three blocks."""
+        sent = aligned(np.arange(2 * 3 * 64 * 4, dtype=np.int32).reshape(2, 3, 64, 4))
+        kernels, received = kernels_of("cute_atoms.cu", "90a", *cutlass_flags()), aligned(np.zeros_like(sent))
+        counters = kernels.launch("pass_on", sent, received, grid=6, block=64, cluster=3)
+        np.testing.assert_array_equal(received, np.roll(sent, 1, axis=1))
+        return counters
+
+
 def cutlass_flags() -> tuple[str, ...]:
     package = importlib.metadata.distribution("nvidia-cutlass")
     include = package.locate_file("cutlass_library/source/include")
@@ -250,7 +264,10 @@ REFERENCES = [
     ),
     TritonMatmul(90, True, "fp16", "fp32", (128, 64, 64), "nn", cluster=2),
     TritonMatmul(90, True, "fp16", "fp32", (64, 64, 64), "nn", negated=True),
+    TritonMatmul(120, True, "fp16", "fp32", (64, 64, 32), "nn"),
     CutlassGemm(),
+    ClusterExchange(),
+    *(CuteProduct(f"wgmma_n{n}", "fp16", columns=n) for n in range(8, 256, 8) if n == 8 or n & n - 1),
     *(CuteProduct(kernel, "fp16") for kernel in ("f16_k8", "f16_sums", "f16_x2_transposed", "f16_x4_transposed")),
     CuteProduct("bf16_k8_transposed", "bf16"),
     CuteProduct("wgmma_unswizzled", "fp16"),
@@ -269,7 +286,7 @@ REFERENCES = [
 
 
 @functools.cache
-def counters_of(reference: TritonMatmul | TritonCopy | CutlassGemm | CuteProduct) -> Counters:
+def counters_of(reference: TritonMatmul | TritonCopy | CutlassGemm | CuteProduct | ClusterExchange) -> Counters:
     return reference.check()
 
 

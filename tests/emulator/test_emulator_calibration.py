@@ -69,6 +69,13 @@ MISREADINGS = {
         TMA,
     ),
     "multicast reaches one block": ("tensor_copy.py", "for rank in ranks:", "for rank in ranks[:1]:", CUTLASS),
+    "mapa stays at home": ("moves.py", "address & others | rank << RANK_SHIFT", "address", "exchange"),
+    "unswizzled atoms lie as swizzled ones": (
+        "wgmma.py",
+        "if swizzle_bytes else (stride, leading)",
+        "",
+        "unswizzled_transposed",
+    ),
     "wait_group leaves one more": (
         "async_copy.py",
         "wait(warp.active, may_remain)",
@@ -99,7 +106,7 @@ else:
 
 @pytest.mark.parametrize("reference", REFERENCES, ids=str)
 def test_reference_is_exact(reference):
-    assert any("mma" in mode or "TMA" in mode for mode in counters_of(reference).modes)
+    assert any("mma" in mode or "TMA" in mode or "mapa" in mode for mode in counters_of(reference).modes)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from sdfg_mma.runtime.emulated_device import EmulatedDevice
 
 Change = Callable[[str], str]
 DIRECT, ADDING, PIPELINED, SPECIALIZED = "direct", "direct_one_warp", "pipelined", "specialized"
+SPLIT, UNDER_TMA = "cluster_split", "tma_blackwell"
 WRONG = "wrong result"
 EARLY_READ = "race in shared memory|uninitialized read of shared"
 NOTHING = "nanosleep.u32 0;"  # Unlike an empty statement, it can carry a guard.
@@ -160,9 +161,27 @@ FAULTS = {
         drop(r"cp\.async\.bulk\.wait"),
         "race in shared memory.*bulk store|may have exited",
     ),
+    "sums are sent home": (SPLIT, replace(r"(mapa\.u64[^;]*,)\s*%\w+;", r"\1 %cluster_ctarank;"), EARLY_READ),
+    "sums are sent beyond the cluster": (SPLIT, add_to_last_operand(r"mapa\.u64", 1), "out-of-bounds.*rank 2"),
+    "the inbox is read at once": (SPLIT, replace(r"barrier\.cluster\.arrive\.aligned; [^;]*;", NOTHING), EARLY_READ),
+    "the cluster's barrier orders no memory": (
+        SPLIT,
+        replace(r"barrier\.cluster\.arrive\.aligned", "barrier.cluster.arrive.relaxed.aligned"),
+        "race in shared memory",
+    ),
+    "ldmatrix does not await TMA": (
+        UNDER_TMA,
+        replace(r"mbarrier\.try_wait\S*\s+([%\w]+),[^;]*;", r"mov.pred \1, 1;"),
+        f"{EARLY_READ}|a missing wait|more arrivals",
+    ),
+    "one warp releases a stage for all": (
+        UNDER_TMA,
+        replace(r"(mbarrier\.init[^;]*,)\s*%\w+;", r"\1 1;"),
+        "race in shared memory|a missing wait",
+    ),
 }
 HARMLESS = {
-    **{f"nothing in {name}": (name, str) for name in (DIRECT, ADDING, PIPELINED, SPECIALIZED)},
+    **{f"nothing in {name}": (name, str) for name in (DIRECT, ADDING, PIPELINED, SPECIALIZED, SPLIT, UNDER_TMA)},
     "every copy is awaited at once": (PIPELINED, leave_in_flight(r"cp\.async\.wait", -9)),
     "every wgmma is awaited at once": (SPECIALIZED, leave_in_flight(r"wgmma\.wait_group", -9)),
 }

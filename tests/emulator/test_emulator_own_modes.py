@@ -15,7 +15,7 @@ from sdfg_mma.emulator import Counters
 
 M, N, K = (dace.symbol(name) for name in "MNK")
 RECORDS = sorted({record.ptx for arch in KNOWN_ARCHS for record in arch.instructions if "mma" in record.ptx})
-NEEDS_A_MODE = re.compile(r"\b(?:mma|wgmma|ldmatrix|stmatrix|cp|mbarrier|bar|barrier|fence)\.[\w.:]+")
+NEEDS_A_MODE = re.compile(r"\b(?:mma|wgmma|ldmatrix|stmatrix|cp|mbarrier|bar|barrier|fence|mapa)\.[\w.:]+")
 
 
 @dace.program
@@ -43,7 +43,7 @@ def check_modes(run, calls: list[Counters], tensor_cores: bool = True) -> None:
 def test_configurations_use_pinned_modes(name):
     configuration, calls = CONFIGURATIONS[name], []
     run, tiling = sdfg_mma.compile(configuration.expand(), device="emulator"), configuration.tiling
-    ragged = (*(side + 8 for side in tiling.cluster_shape), tiling.k_depth * (tiling.stages + 1) + 8)
+    ragged = (*(side + 8 for side in tiling.result_tile), tiling.k_depth * (tiling.stages + 1) + 8)
     ragged = tuple(max(size, 144 * configuration.packs) for size in ragged)  # or packing would not pay
     cases = [(ragged, (0, 0, 0)), ((33, 17, 29), (0, 0, 1)), ((33, 17, 29), (1, 1, 1))]
     cases += [((264, 264, tiling.k_depth), (0, 0, 0))] * (tiling.k_parts > 1)  # too short a K to be split
@@ -70,7 +70,14 @@ def test_default_kernels_use_pinned_modes(arch):
 
 @pytest.mark.parametrize("opcode", RECORDS)
 def test_a_reference_runs_every_instruction_record(opcode):
-    assert any(counters_of(reference).instructions[opcode] for reference in REFERENCES)
+    """For wgmma, one runs it in some width, and one runs its width."""
+    executed = {one for reference in REFERENCES for one in counters_of(reference).instructions}
+    if opcode.startswith("wgmma"):
+        width = re.search(r"n\d+k", opcode)[0]
+        assert any(re.sub(r"n\d+k", width, one) == opcode for one in executed)
+        assert any(one.startswith("wgmma.mma_async") and width in one for one in executed)
+    else:
+        assert opcode in executed
 
 
 def test_references_pin_the_layouts_that_other_tilings_can_choose():

@@ -130,7 +130,8 @@ def multiply_accumulate(decoder: Decoder) -> Run:
     m, n, k = shape = take_shape(decoder)
     d_kind, a_kind, b_kind = kinds = [decoder.need(*ELEMENT_BITS) for _ in range(3)]
     decoder.whole_warp()
-    decoder.mode(f"wgmma m{m}n{n}k{k}", ".".join(kinds))
+    decoder.mode(f"wgmma m{m}k{k}", ".".join(kinds))
+    decoder.mode(f"wgmma n{n}")  # the same code serves all widths in every type
     d_operand, a_operand, b_operand, scale_d, *options = decoder.operands
     accumulators, a_in_registers = elements(d_operand), isinstance(a_operand, tuple)
     negated = [immediate(option) for option in options[:2]].count(-1) == 1

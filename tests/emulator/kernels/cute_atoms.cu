@@ -1,4 +1,7 @@
 // Small products in which CuTe alone decides where each element lies, in registers and in shared memory.
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include <cooperative_groups.h>
+
 #include <cute/tensor.hpp>
 
 using namespace cute;
@@ -103,6 +106,29 @@ ASYNCHRONOUS_PRODUCT(wgmma_unswizzled, K, Layout_K_INTER_Atom, LayoutRight)
 ASYNCHRONOUS_PRODUCT(wgmma_unswizzled_transposed, MN, Layout_MN_INTER_Atom, LayoutLeft)
 ASYNCHRONOUS_PRODUCT(wgmma_32_transposed, MN, Layout_MN_SW32_Atom, LayoutLeft)
 ASYNCHRONOUS_PRODUCT(wgmma_64_transposed, MN, Layout_MN_SW64_Atom, LayoutLeft)
+
+#define OF_WIDTH(n) \
+    extern "C" __global__ void wgmma_n##n(const half_t* a, const half_t* b, half_t* d) { \
+        using Mma = SM90_64x##n##x16_F32F16F16_SS<GMMA::Major::K, GMMA::Major::K>; \
+        multiply_asynchronously<Mma, GMMA::Layout_K_SW128_Atom, LayoutRight>(a, b, d); \
+    }
+
+// The powers of two are Triton's.
+OF_WIDTH(8) OF_WIDTH(24) OF_WIDTH(40) OF_WIDTH(48) OF_WIDTH(56) OF_WIDTH(72) OF_WIDTH(80) OF_WIDTH(88) OF_WIDTH(96)
+OF_WIDTH(104) OF_WIDTH(112) OF_WIDTH(120) OF_WIDTH(136) OF_WIDTH(144) OF_WIDTH(152) OF_WIDTH(160) OF_WIDTH(168)
+OF_WIDTH(176) OF_WIDTH(184) OF_WIDTH(192) OF_WIDTH(200) OF_WIDTH(208) OF_WIDTH(216) OF_WIDTH(224) OF_WIDTH(232)
+OF_WIDTH(240) OF_WIDTH(248)
+
+// Each block of a cluster hands its vectors to the next, through the pointer and the barrier of cooperative groups.
+extern "C" __global__ void pass_on(const int4* from, int4* to) {
+    __shared__ int4 inbox[64];
+    const auto cluster = cooperative_groups::this_cluster();
+    const int own = blockIdx.x * blockDim.x + threadIdx.x;
+    cluster.sync();
+    cluster.map_shared_rank(inbox, (cluster.block_rank() + 1) % cluster.num_blocks())[threadIdx.x] = from[own];
+    cluster.sync();
+    to[own] = inbox[threadIdx.x];
+}
 
 // Triton emits only some of the integer shapes and signs.
 using S8 = int8_t;
