@@ -92,7 +92,7 @@ def test_the_report_says_why_iterations_stay_apart(program, reason):
 def test_a_chain_too_large_for_shared_memory_is_two_batches():
     run = compiled(too_large)
     check_fused(run, too_large, {"E": 2})
-    assert our_kernels(run) == ["pipelined"] * 2 and run.counters.launches == 2
+    assert our_kernels(run) == ["warp_specialized"] * 2 and run.counters.launches == 2
 
 
 def test_a_result_that_a_later_product_of_the_body_reads_and_a_copy_beside_them():

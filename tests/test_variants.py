@@ -6,7 +6,7 @@ import functools
 import dace
 import numpy as np
 import pytest
-from counting import our_kernels
+from counting import executed, our_kernels
 
 import sdfg_mma
 from cases.configurations import CONFIGURATIONS, Operands
@@ -45,7 +45,7 @@ def test_a_ranking_explains_itself():
     best, text = found[0], str(found).splitlines()
     assert (best.blocks, best.rounds, best.loaded_bytes) == (512, 4, 256 * (256 + 256) * 4096 * 2)
     assert best.wave_efficiency == 512 / (4 * 132)
-    assert text[0] == "4096 x 4096 x 4096 on 132 SMs" and "wave efficiency" in text[1]
+    assert text[0].startswith("4096 x 4096 x 4096 on 132 SMs") and "wave efficiency" in text[1]
     assert text[2].startswith(str(found.tilings[0])) and text[2].split()[-4:] == ["97%", "1073.7", "MB", "1.00"]
     sdfg, _ = product_graph(shapes=[(4096, 4096)] * 3, types=["bfloat16"] * 3)
     (entry,) = sdfg_mma.optimize(sdfg, "sm_90")
@@ -62,7 +62,7 @@ def test_extreme_sizes_can_be_ranked(sizes):
 )
 def test_each_variant_when_forced(arch, number):
     tiling = variants_of(arch)[number]
-    rows, columns = tiling.cluster_shape
+    rows, columns = tiling.result_tile
     few_tiles = {"M": rows + 9, "N": 8 * (columns // 4 + 1), "K": 8 + tiling.k_depth * 3}
     # More tiles than 132 SMs take at once, unless every part of K would multiply them.
     many_tiles = {"M": 9, "N": columns * (132 // tiling.cluster_size + 1), "K": 16}
@@ -77,8 +77,8 @@ def test_each_variant_when_forced(arch, number):
 def test_each_call_takes_the_variant_that_the_model_ranks_first(arch):
     tuned, taken = [one for one in variants_of(arch) if one.is_staged], set()
     calls = {
-        2: [(256, 256, 1024), (512, 256, 128), (128, 128, 256), (128, 64, 256), (32, 64, 256)],
-        132: [(64, 64, 8192), (136, 72, 40)],
+        2: [(256, 256, 1024), (256, 64, 64), (128, 16, 64), (32, 512, 64), (128, 64, 256), (32, 64, 256)],
+        132: [(16, 16, 1024), (16, 16, 32768), (136, 72, 40)],
     }
     for sm_count, all_sizes in calls.items():
         run = sdfg_mma.compile(PROGRAMS["mm"], arch=arch, device=Emulator(sm_count=sm_count))
@@ -115,6 +115,8 @@ def test_batches_beta_and_padded_k_blocks_in_parts():
     for name, options in (("batched_halves", {}), ("gemm", {"k_block_multiple": 64})):
         run = sdfg_mma.compile(PROGRAMS[name], arch="sm_90", device=Emulator(sm_count=132), **options)
         check_program(run, name, {"M": 40, "N": 24, "K": 4096, "P": 3})
+        assert our_kernels(run) == ["warp_specialized"] and executed(run, "mapa")
+        check_program(run, name, {"M": 16, "N": 16, "K": 32768, "P": 2})
         assert our_kernels(run) == ["warp_specialized", "split_k_reduce"]
 
 
@@ -157,7 +159,7 @@ def test_a_saved_graph_keeps_its_variants(tmp_path):
     sdfg.simplify()
     sdfg.save(tmp_path / "product.sdfg")
     run = sdfg_mma.compile(dace.SDFG.from_file(tmp_path / "product.sdfg"), device=Emulator(sm_count=132))
-    check_program(run, "mm", {"M": 40, "N": 24, "K": 4096})
+    check_program(run, "mm", {"M": 16, "N": 16, "K": 32768})
     assert run.report[0].variants == entry.variants and our_kernels(run) == ["warp_specialized", "split_k_reduce"]
 
 

@@ -17,7 +17,10 @@ def chain_graph(arch: GpuArch, chain: Chain, plan: ChainPlan, provenances: Seque
     """Each link has a provenance, and gets a check."""
     host = HostBuilder("mma_chain", chain.debuginfo, chain.symbols)
     host.receive([*chain.inputs, *chain.outputs])
-    explanation = f"A block works on {plan.teams} elements at a time, in {plan.shared_bytes} bytes of shared memory."
+    explanation = (
+        f"A block works on {plan.teams} of the chain's elements at a time, "
+        f"in {plan.shared_bytes} bytes of shared memory."
+    )
     for link, provenance in zip(plan.links, provenances, strict=True):
         fields = report_fields(provenance, [link.tiling]) | {"extents": link.extents, "count": chain.count}
         host.append(ProductCheck("check_sizes", arch=arch.to_json(), explanation=explanation, **fields))

@@ -107,10 +107,10 @@ def _as_deep_as_fits(arch: GpuArch, tiling: MmaTiling) -> MmaTiling | None:
     if not tiling.is_staged:
         tiling.check(arch)
         return tiling
-    if tiling.instruction.is_asynchronous:  # planes fill a stage fast
+    if tiling.loop.producer_threads:  # planes fill a stage fast, and under mma.sync the registers too
         shortening = (1 + tiling.splits) * tiling.instruction.components
         tiling = dataclasses.replace(tiling, k_depth=tiling.k_depth // shortening)
-    elif tiling.loop.producer_threads:
+    if tiling.loop.producer_threads and not tiling.instruction.is_asynchronous:
         while _stages_in(arch.shared_bytes, tiling) < _FEWEST_STAGES and tiling.line_bytes > _SHORTEST_LINE:
             tiling = dataclasses.replace(tiling, k_depth=tiling.k_depth // 2)
     dataclasses.replace(tiling, stages=_FEWEST_STAGES).check(arch)
