@@ -67,8 +67,8 @@ def test_random_types_layouts_batches_and_sizes(seed):
     for sizes in (rng.integers(5, 40, 3), (5, 6, 0), (3, 20, 33), (48, 64, depth), (49, 67, depth + 1)):
         values = dict(zip("MNK", map(int, sizes), strict=True))
         check_call(run, oracle, {name: array_for(sdfg.arrays[name], values, rng) for name in "ABC"})
-        assert len(set(our_kernels(run)) - {"pack"}) == len(our_kernels(run)) - our_kernels(run).count("pack") == 1
-        loops.add(our_kernels(run)[-1])
+        (loop,) = (kernel for kernel in our_kernels(run) if kernel not in ("pack", "split_k_reduce"))
+        loops.add(loop)
     assert loops == {"direct", "vector", run.report[0].tiling.main_loop}
     assert loop_that_ran(run) and run.report[0].tensor_cores == (TYPES[seed][0] != "int16")
 

@@ -52,7 +52,8 @@ def test_a_layer_is_one_launch_that_writes_only_its_result():
         ((33, 17, 29), ["direct"]),
         ((70, 3, 96), ["vector"]),
         ((2, 70, 96), ["vector"]),
-        ((40, 24, 4096), ["warp_specialized", "split_k_reduce"]),
+        ((40, 24, 4096), ["warp_specialized"]),
+        ((16, 16, 32768), ["warp_specialized", "split_k_reduce"]),
         ((9, 8, 0), ["direct"]),
     ],
     ids=str,
@@ -67,7 +68,7 @@ def test_a_scaled_update_in_float64_is_one_launch():
     run = compiled("scaled")
     for sizes in (RAGGED, ALIGNED):
         check_fused(run, FUSED["scaled"], sizes)
-    assert our_kernels(run) == ["pipelined"] and run.counters.launches == 1 and "alpha" in run.report[0].fused
+    assert our_kernels(run) == ["warp_specialized"] and run.counters.launches == 1 and "alpha" in run.report[0].fused
     assert run.counters.global_bytes_written == 8 * 256 * 256
 
 

@@ -3,7 +3,7 @@
 from sdfg_mma.arch.instructions import Place
 from sdfg_mma.arch.terms import Flags, Term
 from sdfg_mma.arch.tiling import MmaTiling
-from sdfg_mma.expansions.accumulators.base import Accumulator, WaveTile, add_in_runs, planes_of
+from sdfg_mma.expansions.accumulators.base import Accumulator, add_in_runs, planes_of
 from sdfg_mma.expansions.builder.device import DeviceBuilder
 from sdfg_mma.expansions.pipelines.tma import TmaStage
 from sdfg_mma.graph.extents import Extent
@@ -38,22 +38,12 @@ class _Warpgroup(Accumulator):
 class OverlappingAccumulator(_Warpgroup):
     """One K block's wgmmas are always under way, so it releases each stage a K block late."""
 
-    _stage: TmaStage
-
-    def clear(self) -> None:
-        super().clear()
-        self.g.fence("mma", self.sums)  # or the zeros may be set again just before the last wait, and ptxas serializes
-
     def multiply(self, stage: TmaStage) -> None:
         self._issue(stage, self.sums, self.tiling.terms)
         self.g.wait("mma", pending=1)
         stage.release_previous()
-        self._stage = stage
-
-    def result(self) -> WaveTile:
-        self.g.wait("mma", accumulators=self.sums)
-        self._stage.release_last()
-        return super().result()
+        # The last wait must precede the join with the path that skips the loop, or ptxas may serialize the wgmmas.
+        stage.after_loop.extend([lambda: self.g.wait("mma", accumulators=self.sums), stage.release_last])
 
 
 class WaitingAccumulator(_Warpgroup):
@@ -76,6 +66,7 @@ class WaitingAccumulator(_Warpgroup):
         if self._a_registers:
             with g.unrolled("k_step", tiling.k_steps) as k_step:
                 stage.load("A", planes_of(self._a_registers, k_step), self.step_offset("A", k_step))
+            g.synchronize("wave")  # one thread releases the stage for all
 
         def sum_run(terms: list[Term]) -> None:
             into = self._run_sums if tiling.promotes else self.sums

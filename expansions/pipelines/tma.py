@@ -1,8 +1,8 @@
 """The TMA pipeline. The producer signals on an mbarrier that a stage is full, and consumers that it is empty."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import dace
@@ -84,11 +84,14 @@ class TmaPipeline:
 
     def consume(self, work: WorkTile) -> Iterator["TmaStage"]:
         """The loop is never unrolled: that made nvcc zero wgmma's accumulators twice."""
-        g, stages = self.g, self.stages
-        with g.loop("k_block", *work.k_blocks, unroll=1) as k_block:
-            g.barrier_wait("wait_until_full", barrier_at(self._full, stages.index), stages.phase)
-            yield TmaStage(self, work, k_block)
-            stages.advance()
+        g, stages, (first, stop) = self.g, self.stages, work.k_blocks
+        with g.branch("any_block", stop > first):
+            with g.loop("k_block", first, stop, unroll=1) as k_block:
+                g.barrier_wait("wait_until_full", barrier_at(self._full, stages.index), stages.phase)
+                yield (stage := TmaStage(self, work, k_block))
+                stages.advance()
+            for action in stage.after_loop:
+                action()
 
     def release(self, stage: Extent) -> None:
         """Tells every block that loads into the stage, and no other: nothing keeps us in step with those."""
@@ -102,6 +105,7 @@ class TmaStage:
     pipeline: TmaPipeline
     work: WorkTile
     k_block: Extent
+    after_loop: list[Callable[[], None]] = field(default_factory=list)  # these append what follows the last K block
 
     def __getitem__(self, name: str) -> list[Matrix]:
         """The tile of each plane of an operand."""
@@ -120,9 +124,7 @@ class TmaStage:
 
     def release_last(self) -> None:
         """For the same reader, after the K loop."""
-        first, stop = self.work.k_blocks
-        with self.pipeline.g.branch("any_block", not self.work.may_be_empty or stop > first):
-            self.pipeline.release(self.pipeline.stages.previous)
+        self.pipeline.release(self.pipeline.stages.previous)
 
 
 def barrier_at(row: str, index: Extent) -> dace.Memlet:

@@ -154,7 +154,7 @@ class FragmentLoad(_FragmentTransfer, FormedRead):
             element = memory.element_past(layout.position(LANE, 0), layout.position(0, VALUE), K_AXES[self.operand])
         # Along an axis without a stride, every line is the first. Unmasked, the compiler loads it once.
         if inside := self.inside(tuple(axis for axis in (0, 1) if not self.wide or memory.matrix.strides[axis] != 0)):
-            element = f"({inside} ? {element} : sdfg_mma::convert<{memory.matrix.dtype.ctype}>(0.0f))"
+            element = f"({inside} ? {element} : sdfg_mma::zero<{memory.matrix.dtype.ctype}>())"
         if self.component is not None:
             element = f"sdfg_mma::component({element}, {self.component})"
         if path == ELEMENTS:

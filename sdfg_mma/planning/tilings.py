@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ from sdfg_mma.product.product import Product
 FEW = 4  # rows or columns of a result that a bandwidth-bound kernel serves better than tensor cores
 LARGE = 8192  # what a symbolic size is taken to be
 _VECTOR_SUM_BYTES, _LOADS_IN_FLIGHT = 128, 4  # per thread, in the vector loop
+_MOST_SUMS_IN_GROUPS = 256  # bytes of a thread
 _USUAL_WIDTHS = 256, 160, 128, 64, 32  # of wgmma, whatever the sizes
 _FEW_ROWS = 16  # that a swapped tile holds, if M is symbolic
 _NARROWEST_PANEL = 64  # bytes
@@ -79,8 +81,14 @@ def legal_tilings(
 
 def _for_lookups(product: Product, tilings: list[MmaTiling]) -> list[MmaTiling]:
     """A second kernel would not know which tiles were left out, and only the device knows how many groups have."""
-    serving = (tiling for tiling in tilings if tiling.cluster_k == 1 or not product.groups)
+    serving = (tiling for tiling in tilings if not product.groups or _can_walk_groups(tiling))
     return [dataclasses.replace(tiling, k_parts=1) for tiling in serving]
+
+
+def _can_walk_groups(tiling: MmaTiling) -> bool:
+    """Threads that also copy have no registers for that beside the largest wave tile."""
+    sum_bytes = math.prod(tiling.wave_shape) * tiling.instruction.accumulator_type.bytes // tiling.instruction.threads
+    return tiling.cluster_k == 1 and (bool(tiling.loop.producer_threads) or sum_bytes <= _MOST_SUMS_IN_GROUPS)
 
 
 @functools.cache

@@ -148,6 +148,8 @@ class GroupedProduct(FusedProduct):
         node = super().add(state, work)
         for edge in state.out_edges(node):
             edge.data.dynamic = True  # rows outside all groups keep their values
+            desc = edge.dst.desc(state.sdfg)  # and the tiles of a later product may load them
+            edge.dst.setzero = type(desc) is data.Array and desc.transient
         return node
 
 

@@ -57,15 +57,18 @@ def test_configurations_use_pinned_modes(name):
 
 @pytest.mark.parametrize("arch", KNOWN_ARCHS, ids=str)
 def test_default_kernels_use_pinned_modes(arch):
-    run = sdfg_mma.compile(default_product, arch=arch, device=sdfg_mma.Emulator(sm_count=2))
-    random, calls = np.random.default_rng(0), []
-    for m, n, k in ((264, 272, 328), (33, 17, 29), (256, 256, 1024), (512, 256, 128), (128, 128, 256), (128, 64, 256)):
-        a, b = (aligned(random.integers(-2, 3, shape).astype("e")) for shape in ((m, k), (k, n)))
-        c = aligned(np.full((m, n), np.nan, "e"))
-        run(A=a, B=b, C=c)
-        np.testing.assert_array_equal(c, a.astype(float) @ b.astype(float))
-        calls.append(run.counters)
-    check_modes(run, calls)
+    random = np.random.default_rng(0)
+    for tiling in sdfg_mma.optimize(default_product.to_sdfg(), arch)[0].variants:
+        run, calls = sdfg_mma.compile(default_product, arch, sdfg_mma.Emulator(sm_count=2), tiling=tiling), []
+        rows, columns = tiling.result_tile
+        whole = rows + 8, columns + 8, tiling.k_depth * (tiling.stages + 1) + 8
+        for m, n, k in (whole, (33, 17, 29), (rows + 8, columns + 8, tiling.k_depth)):
+            a, b = (aligned(random.integers(-2, 3, shape).astype("e")) for shape in ((m, k), (k, n)))
+            c = aligned(np.full((m, n), np.nan, "e"))
+            run(A=a, B=b, C=c)
+            np.testing.assert_array_equal(c, (a.astype(float) @ b.astype(float)).astype("e"))
+            calls.append(run.counters)
+        check_modes(run, calls, tiling.instruction.tensor_cores)
 
 
 @pytest.mark.parametrize("opcode", RECORDS)

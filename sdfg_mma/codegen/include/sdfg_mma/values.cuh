@@ -35,6 +35,14 @@ SDFG_MMA_DEVICE To convert(From value) {
   else return To(value);
 }
 
+// Converting 0 to a narrow type is an asm statement, beside which a masked load would become a branch.
+template <class T>
+SDFG_MMA_DEVICE T zero() {
+  T value;
+  memset(&value, 0, sizeof value);
+  return value;
+}
+
 // The real (0) or the imaginary (1) part.
 template <class T>
 SDFG_MMA_DEVICE auto component(T value, int number) {
