@@ -13,6 +13,7 @@ from counting import executed, loop_that_ran, our_kernels
 import sdfg_mma
 from cases.fused_programs import FUSED, check_fused
 from cases.graphs import snapshot
+from cases.grouped import check_offsets
 from cases.oracle import array_for
 from sdfg_mma.testing.snapshots import check_snapshot
 
@@ -35,11 +36,12 @@ SAVED = {
     "symmetric": ("symmetric", "C0", symv),
     "pipelined": ("pipelined", "Y", product),
     "warp_specialized": ("warp_specialized", "Y", product),
+    "cluster_split_k": ("warp_specialized", "Y", product),
     "chain": ("chain", "Y", lambda S, Q, F, Y: Y + S @ Q @ F),
     "epilogue": ("direct", "Y", lambda A, B, bias, Y: np.maximum(A @ B + bias, 0)),
 }
 # These hold the fused nodes, and the parts of the snapshot format that no expansion has.
-UNEXPANDED = ["fused_product", "fused_scales", "fused_chain", "state_machine", "everyday"]
+UNEXPANDED = ["fused_product", "fused_scales", "fused_chain", "fused_groups", "state_machine", "everyday"]
 
 
 def load(file):
@@ -107,3 +109,9 @@ def test_the_saved_fused_chain_expands_and_runs():
     run = sdfg_mma.compile(load(FOLDER / "fused_chain.sdfg"), "sm_90", "emulator")
     check_fused(run, FUSED["picked"], {"E": 5, "P": 3})
     assert our_kernels(run) == ["chain"] and run.counters.launches == 1
+
+
+def test_the_saved_grouped_product_expands_and_runs():
+    run = sdfg_mma.compile(load(FOLDER / "fused_groups.sdfg"), "sm_90", "emulator")
+    check_offsets(run, [3, 10, 10, 90], 100, 32, 40)
+    assert our_kernels(run) == ["warp_specialized"] and run.counters.launches == 1
