@@ -116,7 +116,7 @@ def test_batches_beta_and_padded_k_blocks_in_parts():
         run = sdfg_mma.compile(PROGRAMS[name], arch="sm_90", device=Emulator(sm_count=132), **options)
         check_program(run, name, {"M": 40, "N": 24, "K": 4096, "P": 3})
         assert our_kernels(run) == ["warp_specialized"] and executed(run, "mapa")
-        check_program(run, name, {"M": 16, "N": 16, "K": 32768, "P": 2})
+        check_program(run, name, {"M": 16, "N": 16, "K": 65536, "P": 2})
         assert our_kernels(run) == ["warp_specialized", "split_k_reduce"]
 
 

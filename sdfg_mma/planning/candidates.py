@@ -98,8 +98,13 @@ def _staged(arch: GpuArch, instruction: MmaInstruction) -> Iterator[dict[str, An
 
 
 def _suits_tma(arch: GpuArch, instruction: MmaInstruction) -> bool:
-    """TF32's loads of single elements would meet in the banks under TMA's swizzle."""
-    return TMA in arch.features and not WARP_SPECIALIZED.why_not_issue(instruction) and not instruction.input_bits
+    """TF32's loads of single elements would meet in the banks under TMA's swizzle.
+
+    Whoever asks for mma.sync where wgmma would serve wants the kernel of the GPUs before it.
+    """
+    has_wgmma = any(one.is_asynchronous and one.input_type == instruction.input_type for one in arch.instructions)
+    can_issue = TMA in arch.features and not WARP_SPECIALIZED.why_not_issue(instruction)
+    return can_issue and not (instruction.input_bits or has_wgmma)
 
 
 def _as_deep_as_fits(arch: GpuArch, tiling: MmaTiling) -> MmaTiling | None:
