@@ -30,7 +30,7 @@ def looks_at_the_result(A: dace.float16[M, K], B: dace.float16[K, N], C: dace.fl
     ("program", "sizes", "kernels"),
     [
         (PROGRAMS["mm"], (136, 72, 40), ["warp_specialized"]),
-        (PROGRAMS["mm"], (41, 25, 4099), ["pack", "warp_specialized", "split_k_reduce"]),
+        (PROGRAMS["mm"], (17, 15, 32771), ["pack", "warp_specialized", "split_k_reduce"]),
         (PROGRAMS["added_into_wider"], (136, 72, 40), ["warp_specialized"]),
         (PROGRAMS["in_place"], (136, 72, 72), ["warp_specialized"]),
         (PROGRAMS["looped"], (136, 72, 40), ["warp_specialized"]),
