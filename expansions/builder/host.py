@@ -56,11 +56,13 @@ class HostBuilder(GraphBuilder):
         self.append(TensorMapEncode(f"encode_{role}", operand=role, **details), _matrix=matrix, _result=tensor_map)
         return tensor_map
 
-    def workspace(self, role: str, reference: Container, size: Extent, otherwise: Matrix | None = None) -> None:
+    def workspace(
+        self, role: str, reference: Container, size: Extent, otherwise: Matrix | None = None, *, skipped: Extent = 0
+    ) -> None:
         """Points a reference at `size` bytes of the stream's workspace; if that is 0, at the matrix `otherwise`."""
         label, target = f"place_{role}", dace.Memlet.from_array(*reference)
         if otherwise is None:
-            self.append(Workspace(label, operand=role, bytes=size), _result=target)
+            self.append(Workspace(label, operand=role, bytes=size, skipped=skipped), _result=target)
         else:
             block = WorkspaceOrMatrix(label, operand=role, bytes=size, outer_axes=otherwise.batch_axes)
             self.append(block, _matrix=otherwise, _result=target)

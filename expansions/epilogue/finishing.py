@@ -11,7 +11,7 @@ import sympy
 from sdfg_mma.arch.fragment_layout import REGISTER_BYTES
 from sdfg_mma.expansions.accumulators.base import WaveTile
 from sdfg_mma.expansions.builder.device import DeviceBuilder
-from sdfg_mma.expansions.epilogue.elementwise import run_steps
+from sdfg_mma.expansions.builder.fragment_steps import run_steps
 from sdfg_mma.expansions.schedulers.work import WorkTile
 from sdfg_mma.graph.extents import is_zero
 from sdfg_mma.nodes.fragments import Fragments
@@ -90,7 +90,7 @@ class Finisher:
         if results:
             origin = work.row + tile.offset[0], work.column + tile.offset[1]
             limits = self.product.m if work.row_limit is None else work.row_limit, self.product.n
-            run_steps(g, fused, held, results, origin, limits)
+            run_steps(g, "epilogue", fused, held, results, origin, limits)
         return [(held | results)[value] for value, _ in fused.stores]
 
 

@@ -1,12 +1,13 @@
 """Surrounding a product's graph with the copies and views that turn a node's operands into its matrices."""
 
 import itertools
+from collections.abc import Sequence
 
 import dace
 import sympy
 from dace import subsets
 
-from sdfg_mma.expansions.builder.graph import GraphBuilder
+from sdfg_mma.expansions.builder.graph import Argument, GraphBuilder
 from sdfg_mma.graph.edits import CopyEnd, add_copy_map
 from sdfg_mma.graph.extents import symbols_of, unravel
 from sdfg_mma.product.flattening import HOST_STORAGES, Flattened
@@ -31,26 +32,33 @@ def adapted(flat: Flattened, body: dace.SDFG) -> dace.SDFG:
 
     for copy in flat.copies_before:
         _add_copy(g, *copy)
-    _add_product(g.state("product"), flat, body)
+    add_nested(g.state("product"), body, product.inputs, product.outputs, flat.views, product.debuginfo)
     for copy in flat.copies_after:
         _add_copy(g, *copy)
     return g.finish()
 
 
-def _add_product(state: dace.SDFGState, flat: Flattened, body: dace.SDFG) -> None:
-    product = flat.product
-    inputs, outputs = ({operand.name: operand for operand in side} for side in (product.inputs, product.outputs))
-    node = state.add_nested_sdfg(body, dict.fromkeys(inputs), dict.fromkeys(outputs), debuginfo=product.debuginfo)
+def add_nested(
+    state: dace.SDFGState,
+    body: dace.SDFG,
+    sources: Sequence[Argument],
+    results: Sequence[Argument],
+    views: dict[str, Tensor],
+    debuginfo: dace.DebugInfo | None,
+) -> None:
+    """`views` says what those operands that are views look at."""
+    inputs, outputs = ({operand.name: operand for operand in side} for side in (sources, results))
+    node = state.add_nested_sdfg(body, dict.fromkeys(inputs), dict.fromkeys(outputs), debuginfo=debuginfo)
     node.no_inline = True
 
     for name, matrix in inputs.items():
         access = state.add_access(name)
-        if viewed := flat.views.get(name):
+        if viewed := views.get(name):
             state.add_edge(state.add_access(viewed.name), None, access, "views", viewed.memlet)
         state.add_edge(access, None, node, name, matrix.memlet)
     for name, matrix in outputs.items():
         access = state.add_access(name)
-        if viewed := flat.views.get(name):
+        if viewed := views.get(name):
             state.add_edge(access, "views", state.add_access(viewed.name), None, viewed.memlet)
         state.add_edge(node, name, access, None, matrix.memlet)
 

@@ -6,7 +6,7 @@ import dace
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.expansions.builder.host import HostBuilder
-from sdfg_mma.expansions.host.check import Provenance, report_fields
+from sdfg_mma.expansions.host.check import Provenance, heading_fields
 from sdfg_mma.expansions.kernels.chain import launch_chain
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.planning.chains import ChainPlan
@@ -22,7 +22,7 @@ def chain_graph(arch: GpuArch, chain: Chain, plan: ChainPlan, provenances: Seque
         f"in {plan.shared_bytes} bytes of shared memory."
     )
     for link, provenance in zip(plan.links, provenances, strict=True):
-        fields = report_fields(provenance, [link.tiling]) | {"extents": link.extents, "count": chain.count}
-        host.append(ProductCheck("check_sizes", arch=arch.to_json(), explanation=explanation, **fields))
+        fields = heading_fields(provenance, arch) | {"extents": link.extents, "count": chain.count}
+        host.append(ProductCheck("check_sizes", tiling_fields=link.tiling.to_json(), explanation=explanation, **fields))
     launch_chain(host, arch, chain, plan)
     return host.finish()

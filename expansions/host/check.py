@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sdfg_mma.arch.tiling import MmaTiling
+from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.planning.dispatch import Dispatch
 
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
-    """What a pass knows of a product beside its plan."""
+    """What a pass knows of a product, or of a fused map, beside its plan."""
 
     subject: str
     serial: int = 0
@@ -23,8 +23,8 @@ def product_check(dispatch: Dispatch, provenance: Provenance) -> ProductCheck:
     product, variants, requirements = dispatch.product, dispatch.variants, dispatch.requirements
     return ProductCheck(
         "check_sizes",
-        **report_fields(provenance, variants.tilings, dispatch.remark),
-        arch=dispatch.arch.to_json(),
+        **heading_fields(provenance, dispatch.arch, dispatch.remark),
+        tiling_fields="\n".join(tiling.to_json() for tiling in variants.tilings),
         explanation=variants.explanation,
         types=product.type_names,
         layout=product.majors,
@@ -39,12 +39,12 @@ def product_check(dispatch: Dispatch, provenance: Provenance) -> ProductCheck:
     )
 
 
-def report_fields(provenance: Provenance, tilings: Sequence[MmaTiling], remark: str = "") -> dict[str, object]:
+def heading_fields(provenance: Provenance, arch: GpuArch, remark: str = "") -> dict[str, object]:
     return {
         "subject": provenance.subject,
         "serial": provenance.serial,
         "fused": "\n".join(provenance.fused),
         "remark": "; ".join(filter(None, dict.fromkeys([*provenance.remarks, remark]))),
         "late_reads": " ".join(provenance.late_reads),
-        "tiling_fields": "\n".join(tiling.to_json() for tiling in tilings),
+        "arch": arch.to_json(),
     }

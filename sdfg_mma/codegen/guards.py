@@ -40,8 +40,12 @@ def guard_code(holds: str, complaint: str) -> str:
     return f'{_REQUIRE}{holds}, "{as_message(complaint)}")'
 
 
+def is_guard_code(code: str) -> bool:
+    return code.startswith(_REQUIRE)
+
+
 def is_guard(node: Any) -> bool:
-    return isinstance(node, nodes.Tasklet) and node.code.as_string.startswith(_REQUIRE)
+    return isinstance(node, nodes.Tasklet) and is_guard_code(node.code.as_string)
 
 
 def is_guard_of(node: Any, symbols: Collection[str]) -> bool:

@@ -18,7 +18,7 @@ from sdfg_mma.display.canvas import FAINT, HEADING_HEIGHT, INK, MARGIN, PAPER, C
 from sdfg_mma.errors import MmaError
 from sdfg_mma.graph.extents import substitute, symbols_of
 from sdfg_mma.nodes import ProductCheck
-from sdfg_mma.nodes.product_check import LARGEST_EXTENT
+from sdfg_mma.nodes.headings import LARGEST_EXTENT
 from sdfg_mma.passes.replacing import checks_in
 from sdfg_mma.planning.tile_space import TileSpace
 from sdfg_mma.product.product import Requirement, open_requirements

@@ -18,7 +18,7 @@ from sdfg_mma.fusion.neighbours import fuse_neighbours
 from sdfg_mma.fusion.scope import Scope
 from sdfg_mma.fusion.states import join_states
 from sdfg_mma.graph.uses import Uses
-from sdfg_mma.nodes import ProductCheck
+from sdfg_mma.nodes.headings import Heading
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.reading import is_product
 
@@ -44,7 +44,7 @@ def host_graphs(sdfg: dace.SDFG) -> Iterator[dace.SDFG]:
 
 
 def _is_expansion(node: nodes.NestedSDFG) -> bool:
-    return bool(node.no_inline) and any(isinstance(one, ProductCheck) for one, _ in node.sdfg.all_nodes_recursive())
+    return bool(node.no_inline) and any(isinstance(one, Heading) for one, _ in node.sdfg.all_nodes_recursive())
 
 
 class _Fusion:

@@ -102,3 +102,23 @@ def is_zero(factor: sympy.Expr) -> sympy.Basic:
         return sympy.Eq(rest, 0)
     # Complex symbols may also cancel each other, and the operands are then read as for any other factor.
     return sympy.And(*(sympy.Eq(part, 0) for part in (rest.subs(sympy.I, 0), rest.expand().coeff(sympy.I))))
+
+
+def at_least(floor: Extent, value: Extent) -> sympy.Expr:
+    """Max, without SymPy's slow attempts to order symbolic sizes."""
+    return sympy.Max(floor, value, evaluate=not symbols_of([floor, value]))
+
+
+def at_most(ceiling: Extent, value: Extent) -> sympy.Expr:
+    return sympy.Min(ceiling, value, evaluate=not symbols_of([ceiling, value]))
+
+
+def bit_length(value: Extent) -> sympy.Expr:
+    """0 for what is not positive."""
+    value = exact(value)
+    return exact(max(0, int(value)).bit_length()) if value.is_number else sympy.Function("sdfg_mma_bit_length")(value)
+
+
+def power_of_two(exponent: Extent) -> sympy.Expr:
+    exponent = exact(exponent)
+    return 2**exponent if exponent.is_number else sympy.Function("sdfg_mma_power_of_two")(exponent)

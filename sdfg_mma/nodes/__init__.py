@@ -34,12 +34,14 @@ from sdfg_mma.nodes.indices import IndexLoad, ReportFault, WarpAny
 from sdfg_mma.nodes.mma import FragmentMma
 from sdfg_mma.nodes.packing import TilePack
 from sdfg_mma.nodes.patches import PatchCopy
-from sdfg_mma.nodes.product_check import ProductCheck
+from sdfg_mma.nodes.headings import MapHeading, ProductCheck
+from sdfg_mma.nodes.reductions import ReductionStart, ReductionStep, TeamReduction
+from sdfg_mma.nodes.runs import RunLoad, RunStore
 from sdfg_mma.nodes.queues import AsyncCommit, AsyncFence, AsyncWait
 from sdfg_mma.nodes.roles import Elect, GridSize, SetRegisters, WaveIndex
 from sdfg_mma.nodes.tile_copies import TileLoad, TileStore
 from sdfg_mma.nodes.tma import TensorMapPrefetch, TmaLoad, TmaStore
-from sdfg_mma.product.fused import FusedProduct, GroupedProduct, ProductChain
+from sdfg_mma.product.fused import FusedMap, FusedProduct, GroupedProduct, ProductChain
 from sdfg_mma.product.structured import Symm, Symv, Trmm
 
 __all__ = [
@@ -68,19 +70,26 @@ __all__ = [
     "FragmentSend",
     "FragmentStore",
     "FragmentTranspose",
+    "FusedMap",
     "FusedProduct",
     "GridSize",
     "GroupedProduct",
     "IndexLoad",
+    "MapHeading",
     "PatchCopy",
     "ProductChain",
     "ProductCheck",
+    "ReductionStart",
+    "ReductionStep",
     "ReportFault",
+    "RunLoad",
+    "RunStore",
     "SetRegisters",
     "SmCount",
     "Symm",
     "Symv",
     "Synchronize",
+    "TeamReduction",
     "TensorMapEncode",
     "TensorMapPrefetch",
     "TileLoad",

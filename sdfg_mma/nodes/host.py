@@ -12,6 +12,8 @@ from sdfg_mma.nodes.addressing import MatrixBlock
 from sdfg_mma.nodes.block import Block, Site, Storage
 from sdfg_mma.product.matrix import Matrix
 
+WORKSPACES = *ROLES, "parts"  # for packed operands, slices of K, and a reduction in an epilogue
+
 
 @properties.make_properties
 class HostBlock(Block):
@@ -137,9 +139,11 @@ class Workspace(HostBlock):
     writes = ("_result",)
 
     bytes = properties.SymbolicProperty(default=0, desc="The least size")
+    skipped = properties.SymbolicProperty(default=0, desc="The bytes at its start that something else uses")
 
     def lower(self, site: Site) -> str:
-        return f"_result = sdfg_mma_workspace({ROLES.index(self.operand)}, {in_64_bits(self.bytes)})"
+        sizes = f"{in_64_bits(self.bytes)}, {in_64_bits(self.skipped)}"
+        return f"_result = sdfg_mma_workspace({WORKSPACES.index(self.operand)}, {sizes})"
 
 
 @properties.make_properties
@@ -158,5 +162,5 @@ class WorkspaceOrMatrix(_HostMatrixBlock, Workspace):
     """With no bytes asked for, _result points at _matrix itself."""
 
     def lower(self, site: Site) -> str:
-        slot, offset = ROLES.index(self.operand), in_64_bits(self.matrix(site).offset)
+        slot, offset = WORKSPACES.index(self.operand), in_64_bits(self.matrix(site).offset)
         return f"_result = sdfg_mma_workspace({slot}, {in_64_bits(self.bytes)}, _matrix, {offset})"

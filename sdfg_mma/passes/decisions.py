@@ -6,7 +6,8 @@ from dace.libraries import blas
 
 from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.graph.scopes import in_program_order
-from sdfg_mma.nodes import ProductChain
+from sdfg_mma.nodes import FusedMap, ProductChain
+from sdfg_mma.passes.nests import NestExpansion
 from sdfg_mma.passes.chains import ChainExpansion
 from sdfg_mma.passes.einsums import EinsumExpansion
 from sdfg_mma.passes.options import Options
@@ -14,7 +15,7 @@ from sdfg_mma.passes.products import ProductExpansion
 from sdfg_mma.product.fused import IMPLEMENTATION
 from sdfg_mma.product.reading import is_ours, is_product
 
-Decision = ProductExpansion | EinsumExpansion | ChainExpansion
+Decision = ProductExpansion | EinsumExpansion | ChainExpansion | NestExpansion
 
 
 def product_nodes(sdfg: dace.SDFG) -> list[tuple[dace.SDFGState, nodes.LibraryNode]]:
@@ -23,6 +24,8 @@ def product_nodes(sdfg: dace.SDFG) -> list[tuple[dace.SDFGState, nodes.LibraryNo
 
 def decide(state: dace.SDFGState, node: nodes.LibraryNode, options: Options) -> Decision:
     """Raises UnsupportedProduct for what we cannot do, and MmaError for what nobody could."""
+    if isinstance(node, FusedMap):
+        return NestExpansion.decide(state, node, options)
     if isinstance(node, ProductChain):
         return ChainExpansion.decide(state, node, options)
     if isinstance(node, blas.Einsum) and node.einsum_str.count(",") >= 2:
@@ -33,7 +36,9 @@ def decide(state: dace.SDFGState, node: nodes.LibraryNode, options: Options) -> 
 def decide_all(sdfg: dace.SDFG, options: Options) -> tuple[list[Decision], dict[nodes.Node, str]]:
     """Also returns why each of the other products is left alone."""
     decisions, refusals = [], {}
-    for state, node in product_nodes(sdfg):
+    for state, node in in_program_order(sdfg):
+        if not (is_product(node) or isinstance(node, FusedMap)):
+            continue
         try:
             if not is_ours(node):
                 raise UnsupportedProduct(f"{node.label}: its implementation is {node.implementation!r}; unset that.")

@@ -19,7 +19,7 @@ from sdfg_mma.fusion.prologues import fuse_prologue
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.transformations import arch_property, fusing
 from sdfg_mma.graph.scopes import enclosing_nodes
-from sdfg_mma.nodes import Synchronize
+from sdfg_mma.nodes import FusedMap, Synchronize
 from sdfg_mma.passes.decisions import Decision, decide
 from sdfg_mma.passes.offload import is_on_gpu
 from sdfg_mma.passes.options import Options
@@ -108,11 +108,11 @@ class _ExpandByName(transformation.ExpandTransformation):
 
     def can_be_applied(self, graph: dace.SDFGState, expr_index: int, sdfg: dace.SDFG, permissive: bool = False) -> bool:
         """Asked for by name, it raises the reason."""
-        return not is_product(*map(graph.node, self.subgraph.values())) or self._decide(graph) is not None
+        return not _is_expanded_by_us(*map(graph.node, self.subgraph.values())) or self._decide(graph) is not None
 
     def apply(self, state: dace.SDFGState, sdfg: dace.SDFG, **options: Any) -> None:
         (node,) = map(state.node, self.subgraph.values())
-        if not is_product(node):
+        if not _is_expanded_by_us(node):
             node.expand(state, type(node).default_implementation or "pure")
             return
         product = _applied(self._decide(state, **options))
@@ -138,6 +138,10 @@ class _Specialize(SpecializeMatMul):
         node.expand(state)
 
 
+def _is_expanded_by_us(node: nodes.Node) -> bool:
+    return is_product(node) or isinstance(node, FusedMap)
+
+
 def _applied(decision: Decision) -> nodes.NestedSDFG:
     nested = decision.apply(ExpansionContext(decision.state.sdfg))
     decision.state.sdfg.reset_cfg_list()
@@ -158,6 +162,6 @@ def _configured_arch() -> str | None:
 
 
 # As the library's default, "MMA" is asked of every BLAS node. Those that are no products go their usual way.
-for _kind in (*PRODUCT_NODES, blas.Axpy, blas.Ger):
+for _kind in (*PRODUCT_NODES, FusedMap, blas.Axpy, blas.Ger):
     dace.library.register_expansion(_kind, IMPLEMENTATION)(type(f"Expand{_kind.__name__}Mma", (_ExpandByName,), {}))
 MatMul.register_implementation("specialize", _Specialize)

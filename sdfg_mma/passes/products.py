@@ -78,7 +78,7 @@ class ProductExpansion:
         dispatch = self._plan(flat.product, in_kernel=thread is not None)
         arithmetic = remark_on(dispatch.arch, flat.product, dispatch.variants.tilings[0])
         remarks = [arithmetic, *remarks, *_forms(flat), *flat.remarks]
-        provenance = context.provenance(flat.contraction, node, remarks)
+        provenance = context.provenance_of(flat.contraction, node, remarks)
 
         if thread is None:
             return self._replace_node(flat.contraction, adapted(flat, host_graph(dispatch, provenance)), {})

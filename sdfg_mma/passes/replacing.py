@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import dace
@@ -14,6 +14,8 @@ from sdfg_mma.expansions.host.check import Provenance
 from sdfg_mma.graph.scopes import enclosing_maps
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.nodes import ProductCheck
+from sdfg_mma.nodes.headings import Heading
+from sdfg_mma.product.reading import declared_types
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.flattening import HOST_STORAGES
 from sdfg_mma.product.tensor import Tensor
@@ -26,19 +28,26 @@ class ExpansionContext:
     """What the expansions in one graph share, so that none of them has to sweep it."""
 
     def __init__(self, sdfg: dace.SDFG, notes: dict[nodes.Node, list[str]] | None = None) -> None:
-        self.notes = notes or {}  # for the report, by product node
+        self.notes = notes or {}  # for the report, by node
         self.uses = functools.cache(Uses)
-        self._serial = max((check.serial for check in checks_in(sdfg.root_sdfg)), default=-1)
+        self.declared = functools.cache(declared_types)
+        headings = (node for node, _ in sdfg.root_sdfg.all_nodes_recursive() if isinstance(node, Heading))
+        self._serial = max((heading.serial for heading in headings), default=-1)
 
-    def provenance(self, work: Contraction, node: nodes.Node, remarks: Sequence[str]) -> Provenance:
+    def provenance(
+        self, node: nodes.Node, subject: str, fused: Sequence[str], sources: Iterable[Tensor], remarks: Sequence[str]
+    ) -> Provenance:
         self._serial += 1
         return Provenance(
-            subject=work.label,
+            subject=subject,
             serial=self._serial,
-            fused=[legible(name) for name in work.fused],
-            remarks=[*remarks, *work.remarks, *self.notes.get(node, ())],
-            late_reads=[tensor.name for tensor in work.sources.values() if tensor.late],
+            fused=[legible(name) for name in fused],
+            remarks=[*remarks, *self.notes.get(node, ())],
+            late_reads=[tensor.name for tensor in sources if tensor.late],
         )
+
+    def provenance_of(self, work: Contraction, node: nodes.Node, remarks: Sequence[str]) -> Provenance:
+        return self.provenance(node, work.label, work.fused, work.sources.values(), [*remarks, *work.remarks])
 
 
 def take_turns(state: dace.SDFGState, node: nodes.Node) -> None:

@@ -1,7 +1,8 @@
 """Tasklets that are applied to one element at a time: an epilogue, or the body of an elementwise map."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,8 +10,10 @@ import dace
 import sympy
 
 from sdfg_mma.graph.extents import substitute, symbols_of
+from sdfg_mma.product.tensor import Parts
 
 PRODUCT = 0  # an epilogue's first value: the product, rounded to the type of its temporary
+KINDS = "sum", "prod", "max", "min"  # of reductions
 _POSITION = "_at_"
 Operand = Any  # a Tensor, or once flattened a Matrix
 
@@ -38,6 +41,35 @@ class Step:
     def substituted(self, values: dict[str, Any]) -> "Step":
         symbols = {name: (dtype, substitute(formula, values)) for name, (dtype, formula) in self.symbols.items()}
         return dataclasses.replace(self, symbols=symbols)
+
+    @property
+    def counted_indices(self) -> set[str]:
+        """Those along which it uses the position."""
+        names = symbols_of(formula for _, formula in self.symbols.values())
+        return {name.removeprefix(_POSITION) for name in names if name.startswith(_POSITION)}
+
+
+@dataclass(frozen=True)
+class Reduction(Step):
+    """Combines the values of its input along some indices. Its code is one of KINDS, and its types are equal."""
+
+    over: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, kind: str, source: int, target: int, over: Iterable[str]) -> "Reduction":
+        return cls(kind, kind, {"_from": source}, {"_to": target}, over=tuple(over))
+
+    @property
+    def source(self) -> int:
+        return self.inputs["_from"]
+
+    @property
+    def target(self) -> int:
+        return self.outputs["_to"]
+
+
+def conversion(source: int, target: int) -> Step:
+    return Step("convert", "_to = _from", {"_from": source}, {"_to": target})
 
 
 @dataclass(frozen=True)
@@ -71,16 +103,47 @@ class Elementwise:
 
     @property
     def symbols(self) -> dict[str, dace.typeclass]:
-        return {name: dtype for name, dtype in self._mentioned.items() if not name.startswith(_POSITION)}
+        mentioned = symbols_of(formula for step in self.steps for _, formula in step.symbols.values())
+        return {name: dtype for name, dtype in mentioned.items() if not name.startswith(_POSITION)}
 
     @property
     def counted_indices(self) -> set[str]:
-        """Those along which a step uses the position."""
-        return {name.removeprefix(_POSITION) for name in self._mentioned if name.startswith(_POSITION)}
+        return {index for step in self.steps for index in step.counted_indices}
 
     @property
-    def _mentioned(self) -> dict[str, dace.typeclass]:
-        return symbols_of(formula for step in self.steps for _, formula in step.symbols.values())
+    def reductions(self) -> list[Reduction]:
+        return [step for step in self.steps if isinstance(step, Reduction)]
+
+    def mapped(self, change: Callable[[Operand], Operand]) -> "Elementwise":
+        return self.with_operands({role: change(operand) for role, operand in self.operands.items()})
+
+    def split(self, parts: Parts) -> "Elementwise":
+        """As `Tensor.split`, for all indices at once."""
+
+        def place(own: list[tuple[str, sympy.Expr]]) -> sympy.Expr:
+            return functools.reduce(lambda before, part: before * part[1] + position(part[0]), own, sympy.S.Zero)
+
+        program = self.mapped(lambda tensor: tensor.split(parts))
+        program = program.substituted({position(index).name: place(own) for index, own in parts.items()})
+        return program.reducing_over({index: [name for name, _ in own] for index, own in parts.items()})
+
+    def reducing_over(self, others: dict[str, list[str]]) -> "Elementwise":
+        """With other indices in the place of some that it reduces over."""
+
+        def changed(step: Reduction) -> Reduction:
+            over = dict.fromkeys(new for index in step.over for new in others.get(index, [index]))
+            return dataclasses.replace(step, over=tuple(over))
+
+        steps = tuple(changed(step) if isinstance(step, Reduction) else step for step in self.steps)
+        return dataclasses.replace(self, steps=steps)
+
+    def needed_for(self, values: Iterable[int]) -> set[int]:
+        """Those values, and all that they are computed from."""
+        needed = set(values)
+        for step in reversed(self.steps):
+            if not needed.isdisjoint(step.outputs.values()):
+                needed.update(step.inputs.values())
+        return needed
 
     def adopting(self, other: "Elementwise", shared: dict[int, int]) -> "Elementwise":
         """The other program, numbered after this one's values; `shared` says which of its values are ours."""

@@ -118,7 +118,8 @@ class _Flattener:
         """Those that the matrices' shapes do not show."""
         shown = {group[0] for group in self.groups.values() if len(group) == 1}
         for tensor in contraction.tensors.values():
-            for index, length in zip(tensor.indices, tensor.lengths, strict=True):
+            lengths = zip(tensor.indices, tensor.lengths, strict=True)
+            for index, length in [mode[:2] for mode in tensor.affine.modes] if tensor.affine else lengths:
                 if index is not None and (index not in shown or len(tensor.axes(index)) > 1):
                     yield Requirement(self.extents[index], length, "its operands' extents differ; make them equal")
         # DaCe, not a block, finds the elements of these, and it computes in the symbols' type.
@@ -154,7 +155,7 @@ class _Flattener:
                 self.result.copies_before += steps
 
     def _dense(self, like: Tensor, indices: list[str], storage: dace.StorageType) -> Tensor:
-        shape = [like.extent(index) if index in like.indices else self.extents[index] for index in indices]
+        shape = [like.extent(index) if index in like.modes else self.extents[index] for index in indices]
         desc = data.Array(like.desc.dtype, shape or [1], transient=True, storage=storage)
         return Tensor.of(self._unused(f"{like.name}_dense"), desc, tuple(indices) or (None,))
 
@@ -179,7 +180,8 @@ class _Flattener:
         """The two dimensions that are the matrix's rows and columns, if the container has such."""
         named = {index for group in groups for index in group}
         spare = [axis for axis, n in enumerate(tensor.lengths) if n == 1 and tensor.indices[axis] not in named]
-        if not isinstance(tensor.desc, data.Array) or any(len(tensor.axes(i)) > 1 for i in tensor.own_indices):
+        is_plain = isinstance(tensor.desc, data.Array) and not tensor.affine
+        if not is_plain or any(len(tensor.axes(i)) > 1 for i in tensor.own_indices):
             return None
         axes = []
         for group in groups:
@@ -194,7 +196,7 @@ class _Flattener:
     def _view(self, tensor: Tensor, batch: list[str], groups: list[list[str]]) -> Tensor:
         groups = [*([index] for index in batch), *groups]
         shape = [
-            sympy.Mul(*(tensor.extent(i) if i in tensor.indices else self.extents[i] for i in group))
+            sympy.Mul(*(tensor.extent(i) if i in tensor.modes else self.extents[i] for i in group))
             for group in groups
         ]
         strides = [tensor.stride(group[-1]) if group else sympy.S.One for group in groups]
@@ -214,5 +216,5 @@ def _is_whole_and_dense(tensor: Tensor) -> bool:
     desc = tensor.desc
     if isinstance(desc, data.Scalar):
         return True
-    whole = tensor.ranges == Tensor.of(tensor.name, desc, ()).ranges
+    whole = not tensor.affine and tensor.ranges == Tensor.of(tensor.name, desc, ()).ranges
     return whole and bool(desc.is_packed_c_strides() or desc.is_packed_fortran_strides())

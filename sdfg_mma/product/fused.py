@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import dace
@@ -11,17 +11,19 @@ import sympy
 from dace import data, properties
 
 from sdfg_mma.errors import UnsupportedProduct
-from sdfg_mma.graph.extents import exact, symbols_of
+from sdfg_mma.graph.extents import exact, provably_equal, symbols_of
 from sdfg_mma.product.chain import Chain
-from sdfg_mma.product.contraction import UNSCALED, Contraction
-from sdfg_mma.product.elementwise import Elementwise, Step, position
+from sdfg_mma.product.contraction import UNSCALED, Contraction, is_result
+from sdfg_mma.product.elementwise import Elementwise, Reduction, Step, position
 from sdfg_mma.product.forms import Triangle
 from sdfg_mma.product.indirection import Groups
+from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.saved_node import SavedByPublicName
-from sdfg_mma.product.tensor import Tensor
+from sdfg_mma.product.tensor import Mode, Tensor
 
 IMPLEMENTATION = "MMA"
-FORMATS = 1, 2  # the second has scales, and is written only where they are needed
+FORMATS = 1, 2, 3  # a node is written in the first that can hold it
+_SINCE = {"scale_a": 2, "affine": 3, "over": 3, "prologues": 3, "nest": 3}  # the format that brought a key
 Record = dict[str, Any]
 Connected = Callable[[str], Tensor]  # gives the tensor at a connector, without indices
 
@@ -40,8 +42,7 @@ class FusedNode(SavedByPublicName):
         return {name for name in symbols_of(self.terms) if not name.startswith(position("").name)}
 
     def _describe(self, **fields: Any) -> None:
-        products = fields.get("links") or [fields["product"]]
-        text = json.dumps({"format": FORMATS[any("scale_a" in one for one in products)]} | fields)
+        text = json.dumps({"format": max(_SINCE.get(key, 1) for key in _keys_in(fields))} | fields)
         self.description = text.replace("<", r"\u003c")  # for DaCe's viewer
 
     def _described(self) -> Record:
@@ -61,32 +62,33 @@ class FusedNode(SavedByPublicName):
             state.add_edge(tensor.access, None, self, connector, tensor.memlet)
         for connector, tensor in results.items():
             self.add_out_connector(connector)
-            state.add_edge(self, connector, tensor.access, None, tensor.memlet)
+            edge = state.add_edge(self, connector, tensor.access, None, tensor.memlet)
+            edge.data.dynamic = bool(tensor.affine) and tensor.has_gaps
 
     def _save(self, work: Contraction, place: Callable[[str, Tensor], Record]) -> Record:
-        operands = {role: place(role, one) | _saved_indices(one) for role, one in work.tensors.items()}
+        operands = {role: place(role, one) | self._save_indices(one) for role, one in work.tensors.items()}
         factors = {"alpha": self._term(work.alpha), "beta": self._term(work.beta)}
         if work.scales != UNSCALED:
             factors |= {"scale_a": self._term(work.scales[0]), "scale_b": self._term(work.scales[1])}
         sums = work.accumulator_type and work.accumulator_type.to_string()
         notes = {"label": work.label, "fused": work.fused, "remarks": work.remarks}
-        epilogue = work.epilogue and self._save_epilogue(work.epilogue)
+        epilogue = work.epilogue and self._save_program(work.epilogue)
         forms: Record = {"conjugated": work.conjugated, "triangles": [one and vars(one) for one in work.triangles]}
         if work.lookups:
             forms |= {"picked": list(work.picks), "groups": work.groups and (work.groups.index, work.groups.rows)}
         return notes | factors | forms | {"operands": operands, "accumulator_type": sums, "epilogue": epilogue}
 
-    def _save_epilogue(self, epilogue: Elementwise) -> Record:
+    def _save_program(self, program: Elementwise) -> Record:
         steps = [
             vars(step)
             | {"symbols": {name: (kind.to_string(), self._term(term)) for name, (kind, term) in step.symbols.items()}}
-            for step in epilogue.steps
+            for step in program.steps
         ]
-        ends = {side: [value for value, _ in getattr(epilogue, side)] for side in ("loads", "stores")}
-        return ends | {"types": [dtype.to_string() for dtype in epilogue.types], "steps": steps}
+        ends = {side: [value for value, _ in getattr(program, side)] for side in ("loads", "stores")}
+        return ends | {"types": [dtype.to_string() for dtype in program.types], "steps": steps}
 
     def _load(self, record: Record, connected: Connected, declared: dict[str, dace.typeclass]) -> Contraction:
-        tensors: Any = {role: _loaded_tensor(one, connected) for role, one in record["operands"].items()}
+        tensors: Any = {role: self._load_tensor(one, connected) for role, one in record["operands"].items()}
         left, right = (one and Triangle(**one) for one in record["triangles"])
         scale_a, scale_b = (exact(self.terms[record[key]] if key in record else 1) for key in ("scale_a", "scale_b"))
         groups = record.get("groups")
@@ -97,7 +99,7 @@ class FusedNode(SavedByPublicName):
             accumulator_type=record["accumulator_type"] and _type(record["accumulator_type"]),
             debuginfo=self.debuginfo,
             symbol_types=declared,
-            epilogue=record["epilogue"] and self._load_epilogue(record["epilogue"]).with_operands(tensors),
+            epilogue=record["epilogue"] and self._load_program(record["epilogue"]).with_operands(tensors),
             fused=tuple(record["fused"]),
             remarks=tuple(record["remarks"]),
             conjugated=tuple(record["conjugated"]),
@@ -107,13 +109,37 @@ class FusedNode(SavedByPublicName):
             groups=groups and Groups(groups[0], groups[1], tensors["starts"], tensors["stops"]),
         )
 
-    def _load_epilogue(self, record: Record) -> Elementwise:
+    def _load_program(self, record: Record) -> Elementwise:
         steps = []
         for step in record["steps"]:
             symbols = {name: (_type(kind), exact(self.terms[term])) for name, (kind, term) in step["symbols"].items()}
-            steps.append(Step(**step | {"symbols": symbols}))
+            over = {"over": tuple(step["over"])} if "over" in step else {}
+            steps.append((Reduction if "over" in step else Step)(**step | over | {"symbols": symbols}))
         loads, stores = (tuple((value, None) for value in record[side]) for side in ("loads", "stores"))
         return Elementwise(tuple(map(_type, record["types"])), loads, tuple(steps), stores)
+
+    def _save_indices(self, tensor: Tensor) -> Record:
+        record: Record = {"indices": tensor.indices, "late": tensor.late}
+        if tensor.affine:
+            modes = [(index, self._term(extent), self._term(stride)) for index, extent, stride in tensor.affine.modes]
+            strides = [self._term(exact(stride)) for stride in tensor.desc.strides]
+            record["affine"] = {"offset": self._term(tensor.affine.offset), "modes": modes, "strides": strides}
+        return record
+
+    def _load_tensor(self, record: Record, connected: Connected) -> Tensor:
+        if "connector" in record:
+            tensor = connected(record["connector"])
+        else:  # with a name that no container can have
+            tensor = Tensor.of(f"({record['temporary']})", data.Array(_type(record["type"]), record["shape"]), ())
+        if (rank := len(record["indices"])) != len(tensor.ranges):
+            raise UnsupportedProduct(f"{tensor.name} had {rank} dimensions when it was fused; keep them")
+        tensor = dataclasses.replace(tensor, indices=tuple(record["indices"]), late=record["late"])
+        if (affine := record.get("affine")) is None:
+            return tensor
+        if not all(provably_equal(self.terms[n], own) for n, own in zip(affine["strides"], tensor.desc.strides, strict=True)):
+            raise UnsupportedProduct(f"{tensor.name} had other strides when it was fused; keep them")
+        modes = (Mode(index, exact(self.terms[n]), exact(self.terms[step])) for index, n, step in affine["modes"])
+        return tensor.with_modes(modes, self.terms[affine["offset"]])
 
 
 @dace.library.node
@@ -172,7 +198,7 @@ class ProductChain(FusedNode):
                 return {"connector": connectors[chain.key(tensor)]}
             return {"temporary": tensor.name, "type": tensor.dtype.to_string(), "shape": [*map(int, tensor.lengths)]}
 
-        picks = {index: place(index, tensor) | _saved_indices(tensor) for index, tensor in chain.picks.items()}
+        picks = {index: place(index, tensor) | node._save_indices(tensor) for index, tensor in chain.picks.items()}
         node._describe(links=[node._save(link, place) for link in chain.links], batch=chain.batch_indices, picks=picks)
         node._connect(state, sources, results)
         return node
@@ -180,24 +206,47 @@ class ProductChain(FusedNode):
     def chain(self, connected: Connected, declared: dict[str, dace.typeclass]) -> Chain:
         record = self._described()
         links = tuple(self._load(link, connected, declared) for link in record["links"])
-        picks = {index: _loaded_tensor(tensor, connected) for index, tensor in record["picks"].items()}
+        picks = {index: self._load_tensor(tensor, connected) for index, tensor in record["picks"].items()}
         temporaries = {tensor.name for link in links for tensor in link.results if tensor.access is None}
         return Chain(links, tuple(record["batch"]), picks, frozenset(temporaries))
 
 
+@dace.library.node
+class FusedMap(FusedNode):
+    """Elementwise maps and reductions that have become one. Each operand has the connector _<role>."""
+
+    implementations: ClassVar[dict[str, type]] = {}
+
+    @classmethod
+    def add(cls, state: dace.SDFGState, nest: Nest) -> "FusedMap":
+        node, operands = cls(nest.label), nest.program.operands
+        node.debuginfo = nest.debuginfo
+        record = {
+            "extents": {index: node._term(extent) for index, extent in nest.extents.items()},
+            "operands": {role: {"connector": f"_{role}"} | node._save_indices(one) for role, one in operands.items()},
+            "program": node._save_program(nest.program),
+            "fused": nest.fused,
+        }
+        node._describe(nest=record)
+        sources = {f"_{role}": tensor for role, tensor in operands.items() if not is_result(role)}
+        node._connect(state, sources, {f"_{role}": tensor for role, tensor in operands.items() if is_result(role)})
+        return node
+
+    def nest(self, connected: Connected) -> Nest:
+        record = self._described()["nest"]
+        operands = {role: self._load_tensor(one, connected) for role, one in record["operands"].items()}
+        extents = {index: exact(self.terms[term]) for index, term in record["extents"].items()}
+        program = self._load_program(record["program"]).with_operands(operands)
+        return Nest(program, extents, tuple(record["fused"]), self.debuginfo)
+
+
+def _keys_in(record: Any) -> Iterator[str]:
+    if isinstance(record, dict):
+        yield from record
+        record = [value for key, value in record.items() if key not in ("inputs", "outputs", "symbols")]  # users' names
+    for part in record if isinstance(record, list | tuple) else ():
+        yield from _keys_in(part)
+
+
 def _type(name: str) -> dace.typeclass:
     return getattr(dace, "bool_" if name == "bool" else name)
-
-
-def _saved_indices(tensor: Tensor) -> Record:
-    return {"indices": tensor.indices, "late": tensor.late}
-
-
-def _loaded_tensor(record: Record, connected: Connected) -> Tensor:
-    if "connector" in record:
-        tensor = connected(record["connector"])
-    else:  # with a name that no container can have
-        tensor = Tensor.of(f"({record['temporary']})", data.Array(_type(record["type"]), record["shape"]), ())
-    if len(record["indices"]) != len(tensor.ranges):
-        raise UnsupportedProduct(f"{tensor.name} had {len(record['indices'])} dimensions when it was fused; keep them")
-    return dataclasses.replace(tensor, indices=tuple(record["indices"]), late=record["late"])

@@ -19,7 +19,8 @@ from sdfg_mma.graph.scopes import access_of, in_kernel, root_of_access, subset_i
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.forms import SQUARE
-from sdfg_mma.product.fused import IMPLEMENTATION, Connected, FusedProduct, GroupedProduct, ProductChain
+from sdfg_mma.product.fused import IMPLEMENTATION, Connected, FusedMap, FusedProduct, GroupedProduct, ProductChain
+from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.notation import indices_of
 from sdfg_mma.product.structured import StructuredProduct, Symm, Symv, Trmm
 from sdfg_mma.product.tensor import Tensor
@@ -85,6 +86,10 @@ def declared_types(state: dace.SDFGState, node: nodes.Node | None = None) -> dic
 
 def read_chain(state: dace.SDFGState, node: ProductChain) -> Chain:
     return node.chain(_connected(state, node), declared_types(state, node))
+
+
+def read_nest(state: dace.SDFGState, node: FusedMap) -> Nest:
+    return node.nest(_connected(state, node))
 
 
 def _connected(state: dace.SDFGState, node: nodes.LibraryNode) -> Connected:

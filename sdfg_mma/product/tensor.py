@@ -3,22 +3,41 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import dace
 import sympy
 from dace import data, subsets
 
+from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.graph.edits import point
 from sdfg_mma.graph.extents import Extent, canonical, exact, provably_equal, range_length, substitute
 
-Indices = tuple[str | None, ...]  # None for a dimension of extent 1 that no index runs over
+Indices = tuple[str | None, ...]  # None for a dimension that no index runs over
+Parts = dict[str, list[tuple[str, sympy.Expr]]]  # the indices that an index is split into, the slowest first
+_LARGE = 1009  # stands for any symbol where strides are ordered
+
+
+class Mode(NamedTuple):
+    """How one index steps through memory, in elements."""
+
+    index: str
+    extent: sympy.Expr
+    stride: sympy.Expr
+
+
+class Affine(NamedTuple):
+    """Addresses that do not follow the container's dimensions: of a reshape, a reversal or a sliding window."""
+
+    offset: sympy.Expr  # from the first corner of the ranges
+    modes: tuple[Mode, ...]
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """The part of container `name` that `ranges` cover."""
+    """The part of container `name` that `ranges` cover; with `affine`, some elements of that part."""
 
     name: str
     desc: data.Data
@@ -26,7 +45,8 @@ class Tensor:
     indices: Indices
     access: Any = None  # the node through which it is read or written
     root: Any = None  # the graph and the name of the container that owns its memory
-    late: bool = False  # whether the program reads it after it has written a result of the same product
+    late: bool = False  # whether the program reads it after it has written a result of the same kernel
+    affine: Affine | None = None  # takes the place of `indices`, which are then all None
 
     @classmethod
     def of(cls, name: str, desc: data.Data, indices: Indices, subset: subsets.Range | None = None) -> "Tensor":
@@ -55,11 +75,52 @@ class Tensor:
     @property
     def sizes(self) -> list[sympy.Expr]:
         """All expressions that describe it."""
-        return [*itertools.chain(*self.ranges), *self.desc.free_symbols]
+        own = [self.affine.offset, *(size for mode in self.affine.modes for size in mode[1:])] if self.affine else []
+        return [*itertools.chain(*self.ranges), *self.desc.free_symbols, *own]
 
     @property
     def own_indices(self) -> list[str]:
+        if self.affine:
+            return [mode.index for mode in self.affine.modes]
         return [index for index in dict.fromkeys(self.indices) if index is not None]
+
+    @functools.cached_property
+    def modes(self) -> dict[str, Mode]:
+        if self.affine:
+            return {mode.index: mode for mode in self.affine.modes}
+        steps = [step * exact(stride) for (_, _, step), stride in zip(self.ranges, self.desc.strides, strict=True)]
+        return {
+            index: Mode(index, self.lengths[self.indices.index(index)], sympy.Add(*(steps[n] for n in self.axes(index))))
+            for index in self.own_indices
+        }
+
+    @property
+    def by_stride(self) -> list[Mode]:
+        """The slowest first."""
+        return sorted(self.modes.values(), key=lambda mode: -abs(typical(mode.stride)))
+
+    @property
+    def corner(self) -> sympy.Expr:
+        """Elements from the container's first to the first of the ranges."""
+        along = zip(self.ranges, self.desc.strides, strict=True)
+        return sympy.Add(*(start * exact(stride) for (start, _, _), stride in along))
+
+    @property
+    def start(self) -> sympy.Expr:
+        """Elements from the container's first to where all indices are 0."""
+        return self.corner + (self.affine.offset if self.affine else 0)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether a tasklet gets all of it, and picks the elements itself."""
+        along = zip(self.indices, self.lengths, strict=True)
+        return not self.affine and any(index is None and length != 1 for index, length in along)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether it may leave out elements of its ranges."""
+        extents = (mode.extent for mode in self.modes.values())
+        return not provably_equal(sympy.Mul(*extents), sympy.Mul(*self.lengths))
 
     @property
     def memlet(self) -> dace.Memlet:
@@ -69,35 +130,79 @@ class Tensor:
         return [axis for axis, own in enumerate(self.indices) if own == index]
 
     def extent(self, index: str) -> sympy.Expr:
-        return self.lengths[self.indices.index(index)]
+        return self.modes[index].extent
 
     def stride(self, index: str) -> sympy.Expr:
         """0 for an index that it lacks; along a diagonal, the sum."""
-        return sympy.Add(*(self.ranges[axis][2] * exact(self.desc.strides[axis]) for axis in self.axes(index)))
+        return self.modes[index].stride if index in self.modes else sympy.S.Zero
 
     def position(self, values: dict[str, Extent]) -> tuple[sympy.Expr, ...]:
         """The container's index for given values of ours; those not given are 0."""
         along = zip(self.ranges, self.indices, strict=True)
-        return tuple(start + step * values.get(index or "", 0) for (start, _, step), index in along)
+        place = [start + step * values.get(index or "", 0) for (start, _, step), index in along]
+        if self.affine:  # the address is right, though the index may pass the end of its line
+            shift = sum(mode.stride * values.get(mode.index, 0) for mode in self.affine.modes)
+            place[list(self.desc.strides).index(1)] += self.affine.offset + shift
+        return tuple(place)
 
     def element(self, values: dict[str, Extent]) -> dace.Memlet:
         return dace.Memlet(data=self.name, subset=point(self.position(values)))
 
     def without(self, indices: set[str]) -> "Tensor":
+        if self.affine:
+            return self.with_modes(mode for mode in self.affine.modes if mode.index not in indices)
         return dataclasses.replace(self, indices=tuple(None if index in indices else index for index in self.indices))
 
+    def with_modes(self, modes: Iterable[Mode], shift: Extent = 0) -> "Tensor":
+        """Other elements of the same ranges. They start `shift` after ours."""
+        if 1 not in self.desc.strides:
+            raise UnsupportedProduct(f"{self.name} has no contiguous dimension")
+        affine = Affine(exact(shift) + (self.affine.offset if self.affine else 0), tuple(modes))
+        return dataclasses.replace(self, indices=(None,) * len(self.ranges), affine=affine)
+
     def renamed(self, indices: dict[str, str]) -> "Tensor":
+        if self.affine:
+            return self.with_modes(one._replace(index=indices.get(one.index, one.index)) for one in self.affine.modes)
         return dataclasses.replace(self, indices=tuple(index and indices.get(index, index) for index in self.indices))
+
+    def split(self, parts: Parts) -> "Tensor":
+        """An index with a single part is renamed."""
+        if all(len(parts[index]) == 1 for index in self.own_indices if index in parts):
+            return self.renamed({index: own[0][0] for index, own in parts.items()})
+        modes = []
+        for mode in self.modes.values():
+            own = parts.get(mode.index, [mode[:2]])
+            for place, (index, extent) in enumerate(own, 1):
+                modes.append(Mode(index, extent, mode.stride * sympy.Mul(*(inner for _, inner in own[place:]))))
+        return self.with_modes(modes)
+
+    def joined(self, indices: list[str], into: str) -> "Tensor":
+        """For indices that run as one."""
+        if indices[-1] not in self.modes:
+            return self
+        whole = Mode(into, sympy.Mul(*map(self.extent, indices)), self.stride(indices[-1]))
+        modes = self.modes | {indices[-1]: whole}
+        return self.with_modes(mode for index, mode in modes.items() if index not in indices[:-1])
 
     def substituted(self, values: dict[str, Any]) -> "Tensor":
         ranges = ((substitute(a, values), substitute(b, values), substitute(c, values)) for a, b, c in self.ranges)
-        return dataclasses.replace(self, ranges=tuple(ranges))
+        affine = self.affine and Affine(
+            substitute(self.affine.offset, values),
+            tuple(Mode(index, substitute(n, values), substitute(step, values)) for index, n, step in self.affine.modes),
+        )
+        return dataclasses.replace(self, ranges=tuple(ranges), affine=affine)
 
     def covers_the_same(self, other: "Tensor") -> bool:
         return self.name == other.name and self.canonical_ranges == other.canonical_ranges
 
     def is_same(self, other: "Tensor") -> bool:
-        return self.indices == other.indices and self.covers_the_same(other)
+        """Whether equal values of the indices lead to the same element."""
+        if not (self.affine or other.affine):
+            return self.indices == other.indices and self.covers_the_same(other)
+        if self.name != other.name or self.modes.keys() != other.modes.keys() or self.is_table or other.is_table:
+            return False
+        sizes = (pair for index, own in self.modes.items() for pair in zip(own[1:], other.modes[index][1:], strict=True))
+        return all(provably_equal(*pair) for pair in ((self.start, other.start), *sizes))
 
     def axes_of_slice(self, view: data.Data) -> list[int | None] | None:
         """The view's dimension that runs along each of ours; None unless it is a plain slice that covers us."""
@@ -128,6 +233,12 @@ class Tensor:
         """Whether these indices, the last fastest, step through memory like a single one."""
         neighbours = itertools.pairwise(indices)
         return all(provably_equal(self.stride(slow), self.stride(fast) * extents[fast]) for slow, fast in neighbours)
+
+
+@functools.lru_cache(maxsize=4096)
+def typical(size: sympy.Expr) -> float:
+    """A number to order sizes by."""
+    return float(canonical(size).xreplace(dict.fromkeys(canonical(size).free_symbols, sympy.Integer(_LARGE))))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -9,7 +9,7 @@ from dace import nodes
 from dace.transformation.passes.analysis import ControlFlowBlockReachability
 
 from sdfg_mma.graph.scopes import past_views, root_container
-from sdfg_mma.nodes import ProductCheck
+from sdfg_mma.nodes.headings import Heading
 
 
 def reads_come_first(sdfg: dace.SDFG, read: str, written: str) -> bool:
@@ -42,7 +42,7 @@ def _reads_first(state: dace.SDFGState, node: nodes.Node, read: str, written: st
     if isinstance(node, nodes.NestedSDFG):
         sources = {edge.dst_conn for edge in state.in_edges(node) if _leads_to(state, edge, read)}
         targets = {edge.src_conn for edge in state.out_edges(node) if _leads_to(state, edge, written)}
-        checks = {one: at.sdfg for one, at in node.sdfg.all_nodes_recursive() if isinstance(one, ProductCheck)}
+        checks = {one: at.sdfg for one, at in node.sdfg.all_nodes_recursive() if isinstance(one, Heading)}
         if node.no_inline and list(checks.values()) == [node.sdfg]:  # a product is one statement
             return sources.isdisjoint(name for check in checks for name in check.late_reads.split())
         return all(reads_come_first(node.sdfg, *pair) for pair in itertools.product(sources, targets))

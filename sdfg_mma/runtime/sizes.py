@@ -12,7 +12,7 @@ from sdfg_mma.errors import MmaError
 from sdfg_mma.graph.extents import exact, range_length, substitute
 from sdfg_mma.graph.scopes import enclosing_nodes, in_outermost_symbols
 from sdfg_mma.nodes import ProductCheck
-from sdfg_mma.nodes.product_check import LARGEST_EXTENT, TOO_LARGE
+from sdfg_mma.nodes.headings import LARGEST_EXTENT, TOO_LARGE
 
 Values = dict[str, Any]
 Equation = tuple[Any, int]

@@ -4,6 +4,8 @@
 
 #include "forms.cuh"
 #include "power.h"
+#include "reductions.cuh"
+#include "runs.cuh"
 #include "values.cuh"
 
 namespace sdfg_mma {

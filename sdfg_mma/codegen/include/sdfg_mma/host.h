@@ -104,10 +104,11 @@ static sdfg_mma_pointer sdfg_mma_allocated_in(State *state, void *memory) {
 }
 
 template <class State>
-static sdfg_mma_pointer sdfg_mma_workspace_in(State *state, int slot, int64_t bytes) {
+static sdfg_mma_pointer sdfg_mma_workspace_in(State *state, int slot, int64_t bytes, int64_t skipped = 0) {
   if (bytes <= 0) return {};
   const cudaStream_t stream = state->gpu_context->streams[0];
-  return sdfg_mma_allocated_in(state, sdfg_mma::workspace(sdfg_mma_kept_by(state), stream, slot, bytes));
+  char *memory = sdfg_mma_allocated_in(state, sdfg_mma::workspace(sdfg_mma_kept_by(state), stream, slot, bytes));
+  return {memory ? memory + skipped : nullptr};
 }
 
 // With no bytes asked for, the operand itself.

@@ -1,4 +1,4 @@
-"""The node in which an expanded graph keeps what it knows of a product."""
+"""The nodes in which an expanded graph keeps what it knows of a product, or of a fused map."""
 
 import json
 
@@ -16,25 +16,41 @@ TOO_LARGE = f"M, N and K may be at most {LARGEST_EXTENT}; split the product"
 
 
 @properties.make_properties
-class ProductCheck(HostBlock):
-    """Heads every expanded product: says what it is, and stops a call whose sizes break a requirement.
-
-    Inside a user's kernel it runs on the device, where a broken requirement traps.
-    """
+class Heading(HostBlock):
+    """The first node of an expansion."""
 
     ordered = True
 
     subject = text_property("The name of the source node")
     # DaCe gives equal nested graphs one function, with the first one's stream built in.
-    serial = properties.Property(dtype=int, default=0, desc="Tells equal products of one graph apart")
-    arch = text_property("The GPU that the product was expanded for")
-    tiling_fields = text_property("The tiling of each variant, as a line of JSON")
-    explanation = text_property("Why those were chosen")
-    remark = text_property("What the report says about the product")
-    fused = text_property("What has moved into the product, one per line")
+    serial = properties.Property(dtype=int, default=0, desc="Tells equal expansions of one graph apart")
+    arch = text_property("The GPU that it was expanded for")
+    remark = text_property("What the report says about it")
+    fused = text_property("What has moved into it, one per line")
     late_reads = properties.Property(
         dtype=str, default="", desc="The connectors that the program reads after it has written a result"
     )
+
+
+@properties.make_properties
+class MapHeading(Heading):
+    """Heads an expanded FusedMap."""
+
+    extents = properties.ShapeProperty(default=(), desc="Of its indices")
+
+    def lower(self, site: Site) -> str:
+        return f"sdfg_mma_require(True, {json.dumps(f'{as_message(self.subject)} (map {self.serial})')})"
+
+
+@properties.make_properties
+class ProductCheck(Heading):
+    """Heads every expanded product: says what it is, and stops a call whose sizes break a requirement.
+
+    Inside a user's kernel it runs on the device, where a broken requirement traps.
+    """
+
+    tiling_fields = text_property("The tiling of each variant, as a line of JSON")
+    explanation = text_property("Why those were chosen")
     types = properties.ListProperty(element_type=str, default=[], desc="Of A, B and the result")
     layout = properties.Property(dtype=str, default="", desc="R or C for the major order of each")
     extents = properties.ShapeProperty(default=(0, 0, 0), desc="M, N and K")

@@ -1,0 +1,45 @@
+"""Tasklets on fragments: a fused epilogue on those of the result, or a prologue on those of an operand."""
+
+from collections.abc import Mapping
+
+import sympy
+from dace.symbolic import CMod, int_floor
+
+from sdfg_mma.expansions.builder.device import DeviceBuilder
+from sdfg_mma.expansions.builder.steps import Place, append_steps, is_straight
+from sdfg_mma.graph.extents import Extent
+from sdfg_mma.nodes.fragments import Fragments
+from sdfg_mma.product.elementwise import Elementwise, position
+from sdfg_mma.product.matrix import Pair
+
+
+def run_steps(
+    g: DeviceBuilder,
+    label: str,
+    program: Elementwise,
+    held: Mapping[int, Fragments],
+    results: Mapping[int, Fragments],
+    origin: Pair,
+    limits: Pair,
+    *,
+    always_masked: bool = False,
+) -> None:
+    """Fragments are given by the number of their value. They start at `origin` in a matrix that ends at `limits`.
+
+    Beyond that edge they hold zeros or another group's values, and the steps are skipped if they might mind.
+    """
+    like = next(iter(results.values()))
+    layout, across = like.instruction.layout(like.role), like.grid[1]
+    is_masked = always_masked or not all(map(is_straight, program.steps))
+
+    def place_of(number: Extent) -> Place:
+        fragment = int_floor(number, layout.values)
+        index = int_floor(fragment, across), CMod(fragment, across), CMod(number, layout.values)
+        own = layout.repeated(*like.grid).position(CMod(g.thread, layout.threads), number)
+        row, column = origin[0] + own[0], origin[1] + own[1]
+        is_inside = sympy.And(row < limits[0], column < limits[1]) if is_masked else sympy.true
+        positions = {position("row").name: row, position("column").name: column}
+        return Place(dict.fromkeys((*held, *results), index), positions, is_inside)
+
+    others = {value: operand for value, operand in program.loads if value not in held}
+    append_steps(g, label, program.steps, program.types, ({**held, **others}, results), like.values, place_of)
