@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import dace
 import sympy
-from dace import data, nodes
+from dace import data, nodes, subsets
 from dace.sdfg.replace import replace_properties_dict
 
 from sdfg_mma.codegen.guards import is_guard_code
@@ -14,7 +14,8 @@ from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.expansions.builder.graph import Argument, GraphBuilder
 from sdfg_mma.graph.edits import point
 from sdfg_mma.graph.extents import Extent, substitute, symbols_of
-from sdfg_mma.product.elementwise import Step
+from sdfg_mma.product.elementwise import Step, position
+from sdfg_mma.product.tensor import Tensor
 
 
 class Place(NamedTuple):
@@ -106,6 +107,9 @@ class _StepsBuilder(GraphBuilder):
                 self.transient(name, data.Scalar(self._types[value], storage=dace.StorageType.Register))
             if value in place.indices:
                 memlet = dace.Memlet(data=name, subset=point(place.indices[value]))
+            elif isinstance(table := self._inputs.get(value), Tensor) and table.is_table:
+                region = table.region({index: place.positions[position(index).name] for index in table.own_indices})
+                memlet = dace.Memlet(data=name, subset=subsets.Range([[*map(self._outer, own)] for own in region]))
             else:
                 memlet = self.sdfg.make_array_memlet(name)
             return accesses.setdefault(value, nodes.AccessNode(name, self.debuginfo)), memlet

@@ -72,7 +72,12 @@ class Values:
         """The values of a level that a store or a later level takes."""
         levels, steps = self._plan.levels, self._program.steps
         used = [value for value, _ in self._program.stores]
-        used += [v for step in steps if max(map(levels.__getitem__, step.outputs.values())) > level for v in step.inputs.values()]
+        used += [
+            v
+            for step in steps
+            if max(map(levels.__getitem__, step.outputs.values())) > level
+            for v in step.inputs.values()
+        ]
         return [value for value in dict.fromkeys(used) if levels[value] == level]
 
     def compute_and_store(self, level: Level, origin: Pair) -> None:
@@ -109,7 +114,9 @@ class Values:
             self._known |= wanted
 
     def _place(self, held: list[int], origin: Pair, own: Pair) -> Place:
-        indices = {value: [at if n > 1 else 0 for at, n in zip(own, self[value].desc.shape, strict=True)] for value in held}
+        indices = {
+            value: [at if n > 1 else 0 for at, n in zip(own, self[value].desc.shape, strict=True)] for value in held
+        }
         positions: dict[str, Extent] = {}
         for axis, group in enumerate(self._plan.groups):
             number = at_most(self._sizes[axis] - 1, origin[axis] + own[axis])

@@ -1,6 +1,6 @@
 """The kernel of reductions, with the maps before and after them. It uses no atomics.
 
-A team of threads makes a pass over its elements for each reduction that waits for another, and a last one that stores.
+A team of threads makes a pass over its elements for each reduction that waits for another, and one for stores that do.
 Where few results would leave the GPU idle, several teams share each. Then every pass is a launch of its own, a phase,
 which leaves its part of the reduction in workspace and starts by combining the parts of those before.
 """
@@ -48,7 +48,7 @@ class _Reducer:
 
     def launch(self, arch: GpuArch) -> None:
         host, plan = self._host, self._plan
-        is_split, stores_elements = at_most(1, self._slices - 1), bool(plan.stores_at(Level.ELEMENT))
+        is_split, stores_elements = at_most(1, self._slices - 1), plan.storing_pass == plan.passes
         # Other teams would still load what the first one overwrites.
         last = host.evaluate("last_phase", plan.passes + is_split * int(stores_elements and plan.overwrites_kept))
         first = host.evaluate("first_phase", plan.passes * (1 - is_split))
@@ -75,7 +75,7 @@ class _Reducer:
                         self._store_parts(number)
                     later_phases.enter_context(g.otherwise("later_phases"))
             self._compute_kept(plan.passes)
-            if plan.stores_at(Level.ELEMENT):
+            if plan.storing_pass == plan.passes:
                 with g.branch("elements", self._is_live & sympy.Eq(phase, plan.passes)), self._own_elements() as origin:
                     values.compute_and_store(Level.ELEMENT, origin)
             if plan.overwrites_kept:
@@ -113,9 +113,14 @@ class _Reducer:
             g.start_reduction(step.code, accumulators[step.target])
         with g.branch("live", self._is_live):
             with g.branch("elements", is_own_phase | sympy.Eq(self._slices, 1)), self._own_elements() as origin:
-                values.compute(Level.ELEMENT, [step.source for step in steps], origin)
+                stores = self._plan.stores_at(Level.ELEMENT) if number == self._plan.storing_pass else []
+                values.compute(Level.ELEMENT, [*(step.source for step in steps), *(one for one, _ in stores)], origin)
+                if stores:
+                    values.store(Level.ELEMENT, origin)
                 for step in steps:
-                    g.accumulate(step.code, accumulators[step.target], values[step.source], self._left(origin, self._reduced))
+                    g.accumulate(
+                        step.code, accumulators[step.target], values[step.source], self._left(origin, self._reduced)
+                    )
             if self._parts:
                 with g.otherwise("parts"), self._strided(self._member, self._team, self._slices) as origin:
                     for step in steps:
@@ -161,7 +166,9 @@ class _Reducer:
         room = host.evaluate("parts_bytes", VECTOR_BYTES * count, dace.int64)  # enough for any type, and aligned
         sizes = (self._slices, self._kept) if self._axis == ROWS else (self._kept, self._slices)
         for number, step in enumerate(program.reductions):
-            desc = data.ArrayReference(program.types[step.target], [at_least(1, count)], storage=dace.StorageType.GPU_Global)
+            desc = data.ArrayReference(
+                program.types[step.target], [at_least(1, count)], storage=dace.StorageType.GPU_Global
+            )
             reference = host.transient("partial_results", desc)
             host.workspace("Y", reference, room * len(program.reductions), skipped=room * number)
             rows, columns = [(sizes[ROWS], sizes[COLUMNS])], [(sizes[COLUMNS], 1)]

@@ -48,6 +48,11 @@ def is_guard(node: Any) -> bool:
     return isinstance(node, nodes.Tasklet) and is_guard_code(node.code.as_string)
 
 
+def has_side_effects(sdfg: dace.SDFG, node: nodes.CodeNode) -> bool:
+    """A guard that hands on what it has checked is ordered by that."""
+    return node.has_side_effects(sdfg) and not (is_guard(node) and node.out_connectors)
+
+
 def is_guard_of(node: Any, symbols: Collection[str]) -> bool:
     return is_guard(node) and not node.free_symbols.isdisjoint(symbols)
 

@@ -1,8 +1,9 @@
 """Replacing a map or a loop over products by one chain, or by one batched product for each."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,16 +82,8 @@ class Batching:
         return added
 
     def replace_loop(self, loop: LoopRegion, uses: Uses) -> list[nodes.Node]:
-        region, sdfg = loop.parent_graph, loop.sdfg
-        state = region.add_state(as_identifier(f"{loop.label}_batched"), is_start_block=region.start_block is loop)
-        for edge in region.in_edges(loop):
-            region.add_edge(edge.src, state, edge.data)
-        replace_block(loop, state)
-        added = self._add(state, uses, {}, {})
-        uses.release([access for inner in loop.states() for access in inner.data_nodes()])
-        for name in symbols_set_in(loop) & sdfg.symbols.keys() - symbols_set_in(sdfg):
-            sdfg.remove_symbol(name)
-        return added
+        with replace_loop_by_state(loop, uses, "batched") as state:
+            return self._add(state, uses, {}, {})
 
     def _add(
         self,
@@ -101,7 +94,7 @@ class Batching:
     ) -> list[nodes.Node]:
         chain = self.chain
         label = "chain" if self.as_one_kernel else "groups" if chain.links[0].groups else "batch"
-        links = [link.noting(label, REORDERS).noting(remark=self.remark) for link in chain.links]
+        links = [link.noting(label, remark=REORDERS).noting(remark=self.remark) for link in chain.links]
         latest = dict(sources)
 
         def read(tensor: Tensor) -> Tensor:
@@ -149,6 +142,20 @@ def _with_batched_temporaries(sdfg: dace.SDFG, chain: Chain) -> Callable[[Contra
         return Tensor.of(*containers[tensor.name], (*chain.batch_indices, *tensor.indices))
 
     return lambda link: link.mapped(batched)
+
+
+@contextlib.contextmanager
+def replace_loop_by_state(loop: LoopRegion, uses: Uses, suffix: str) -> Iterator[dace.SDFGState]:
+    """What only the loop has named goes once the state has been filled."""
+    region, sdfg = loop.parent_graph, loop.sdfg
+    state = region.add_state(as_identifier(f"{loop.label}_{suffix}"), is_start_block=region.start_block is loop)
+    for edge in region.in_edges(loop):
+        region.add_edge(edge.src, state, edge.data)
+    replace_block(loop, state)
+    yield state
+    uses.release([access for inner in loop.states() for access in inner.data_nodes()])
+    for name in symbols_set_in(loop) & sdfg.symbols.keys() - symbols_set_in(sdfg):
+        sdfg.remove_symbol(name)
 
 
 def symbols_set_in(region: AbstractControlFlowRegion) -> set[str]:

@@ -60,6 +60,11 @@ def chain_of_map(inside: Scope) -> Chain:
 
 
 def chain_of_loop(loop: LoopRegion, uses: Uses) -> Chain:
+    axes, body = axes_of_loop(loop, uses), straightened_loop(loop)
+    return _over_iterations(_read_region(body, uses if body is loop else Uses(body.sdfg), set(axes)), axes)
+
+
+def axes_of_loop(loop: LoopRegion, uses: Uses) -> dict[str, Axis]:
     from dace.transformation.passes.analysis import loop_analysis  # slow to import
 
     bounds = (
@@ -81,8 +86,7 @@ def chain_of_loop(loop: LoopRegion, uses: Uses) -> Chain:
         name in changing or (name in uses.sdfg.arrays and uses.is_written(name)) for name in symbols_of([start, last])
     ):
         raise Unfusable("its range is not fixed")
-    body = straightened_loop(loop)
-    return _over_iterations(_read_region(body, uses if body is loop else Uses(body.sdfg), set(axes)), axes)
+    return axes
 
 
 def _links(scope: Scope, varying: set[str], picks: Collection[str] = ()) -> list[Contraction]:

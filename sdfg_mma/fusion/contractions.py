@@ -40,7 +40,7 @@ class Recognition:
         if not any(edge.data.wcr for edge in scope.state.out_edges(scope.exit_of(entry))):
             raise Unfusable("it adds to nothing")
         statement = read_map(scope, entry)
-        if len(statement.results) != 1 or not statement.sums:
+        if len(statement.results) != 1 or statement.sums != {0: "sum"}:
             raise Unfusable("it does more than add to one array")
         term, (result,) = monomial_of(statement.program, scope), statement.results
         _check_indices(statement, term.tensors, result)
@@ -75,7 +75,7 @@ class Recognition:
         else:  # on an operand that is not conjugated
             scales = self.term.factor, sympy.S.One
             work = dataclasses.replace(work, scales=scales[::-1] if left else scales)
-        return FusedProduct.add(self.scope.state, work.noting("contraction", REORDERS))
+        return FusedProduct.add(self.scope.state, work.noting("contraction", remark=REORDERS))
 
     def _add_einsum(self, adds: bool) -> nodes.Node:
         state, (result,), node = self.scope.state, self.statement.results, blas.Einsum(self.statement.label)

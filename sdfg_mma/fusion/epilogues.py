@@ -2,14 +2,20 @@
 
 import dataclasses
 
+from sdfg_mma.fusion.alignment import common_parts, new_indices
 from sdfg_mma.fusion.flow import Flow
-from sdfg_mma.fusion.maps import with_sums_spelled_out
 from sdfg_mma.fusion.scope import Unfusable
+from sdfg_mma.fusion.sequences import check_adjacent, in_sequence
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
+from sdfg_mma.graph.extents import provably_equal
 from sdfg_mma.product.contraction import Contraction
-from sdfg_mma.product.elementwise import Elementwise, position
+from sdfg_mma.product.elementwise import Elementwise
+from sdfg_mma.product.flattening import matrix_sides
+from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.overlap import clash_in
-from sdfg_mma.product.tensor import Tensor
+from sdfg_mma.product.tensor import Parts, typical
+
+_SHORTEST_SIDE = 64  # that fills a tile
 
 
 def fuse_epilogue(flow: Flow, product: ProductStatement) -> bool:
@@ -40,59 +46,58 @@ def _try(flow: Flow, product: ProductStatement, neighbour: MapStatement) -> bool
         work = (_with_consumer if follows else _with_producer)(flow, product, neighbour)
         if clash := clash_in(product.work) or clash_in(work):
             raise Unfusable(f"the product would overwrite {clash.name} while it still needs that")
+        _check_tiles(product.work, work)
     except Unfusable as refusal:
         product.refusals[neighbour] = f"{neighbour.label} stays apart, since {refusal}"
         return False
     product.refusals.pop(neighbour, None)
     if follows:
-        flow.update(product, work.noting(neighbour.label), neighbour)
+        flow.update(product, work.noting(*neighbour.nest.fused), neighbour)
     else:
         flow.drop(neighbour.results[0].access, product)
         flow.remove(neighbour, product)
-        flow.update(product, work.noting(neighbour.label))
+        flow.update(product, work.noting(*neighbour.nest.fused))
     return True
 
 
 def _with_consumer(flow: Flow, product: ProductStatement, consumer: MapStatement) -> Contraction:
-    epilogue, graph = product.work.epilogue or Elementwise.storing(product.work.y), flow.graph
-    own = {result.access for result in product.results}
-    if any(flow.is_before(product, earlier) for earlier in graph.pred[consumer] if earlier not in (*own, product)):
-        raise Unfusable("it also needs something else that is computed from the product")
-    if any(
-        len(graph.pred[access]) > 1 or graph.has_edge(access, product) for access in own & graph.pred[consumer].keys()
-    ):
-        raise Unfusable("something else writes what it reads of the product, too")
-    program = with_sums_spelled_out(consumer, flow.scope)
-    pairs = ((one, other) for _, one in program.loads for other in product.results if one.covers_the_same(other))
-    if (pair := next(pairs, None)) is None:
-        raise Unfusable("it reads only a part of the product")
-    program = _in_our_indices(consumer, program, *pair)
-    if any(sorted(filter(None, result.indices)) != sorted(product.work.y.own_indices) for _, result in program.stores):
+    check_adjacent(flow, product, consumer)
+    work, nest = _aligned(product.work, consumer.nest)
+    epilogue = work.epilogue or Elementwise.storing(work.y)
+    if nest.reduced or any(sorted(result.own_indices) != sorted(work.y.own_indices) for result in nest.results):
         raise Unfusable("it sums over the product")
+    return work.with_epilogue(in_sequence(flow, product, epilogue, consumer, nest.program))
 
-    held = [*epilogue.stores, *epilogue.loads]
-    shared = {value: ours for value, one in program.loads for ours, other in reversed(held) if one.is_same(other)}
-    for source in (source for value, source in program.loads if value not in shared and source.access in own):
-        raise Unfusable(f"it reads {source.name} at more than one place")
-    joined = epilogue.adopting(program, shared)
 
-    def is_needed(result: Tensor) -> bool:
-        is_overwritten = any(result.is_same(later) for _, later in joined.stores)
-        has_readers = any(reader is not consumer for reader in graph.succ[result.access])
-        if is_overwritten and has_readers:
-            raise Unfusable(f"it overwrites {result.name}, which something else reads first")
-        return has_readers or not (is_overwritten or flow.is_private(result.access))
+def _aligned(work: Contraction, nest: Nest) -> tuple[Contraction, Nest]:
+    """In the same indices. A reshape of the result splits those of the product."""
+    names = new_indices({*work.extents, *nest.extents})
+    nest = nest.split({index: [(next(names), extent)] for index, extent in nest.extents.items()})
+    pairs = [(result, source) for source in nest.sources for result in work.results if source.name == result.name]
+    if not any(result.covers_the_same(source) for result, source in pairs):
+        raise Unfusable("it reads only a part of the product")
+    found = (common_parts(result, source, names) for result, source in pairs)
+    if (parts := next(filter(None, found), None)) is None:
+        raise Unfusable("it runs along a diagonal, backwards, or in a shape that cuts across the product's rows")
+    _check_split(work, parts[0])
+    work, nest = work.split(parts[0]), nest.split(parts[1])
+    if nest.extents.keys() != set(work.y.own_indices):
+        raise Unfusable("it broadcasts the product to a larger shape")
+    _check_operands(nest.program)
+    return work, nest
 
-    is_late = any(not result.root[0].arrays[result.root[1]].transient for result in product.results)
-    loads = [
-        (value, dataclasses.replace(source, late=is_late))
-        for value, source in joined.loads
-        if value >= len(epilogue.types)
-    ]
-    # The newest result comes first, and takes the tuned way out.
-    stores = *joined.stores, *((value, result) for value, result in epilogue.stores if is_needed(result))
-    whole = Elementwise(joined.types, (*epilogue.loads, *loads), epilogue.steps + joined.steps, stores)
-    return product.work.with_epilogue(whole)
+
+def _check_split(work: Contraction, parts: Parts) -> None:
+    if any(len(own) > 1 for own in parts.values()) and (any(work.triangles) or work.lookups):
+        raise Unfusable("it reshapes a product with a triangle or groups")
+
+
+def _check_operands(program: Elementwise) -> None:
+    for tensor in program.operands.values():
+        if tensor.is_table:
+            raise Unfusable(f"each iteration takes more than one element of {tensor.name}")
+        if tensor.affine and any(typical(mode.stride) < 0 for mode in tensor.modes.values()):
+            raise Unfusable(f"it does not step through {tensor.name} forwards")
 
 
 def _with_producer(flow: Flow, product: ProductStatement, producer: MapStatement) -> Contraction:
@@ -105,7 +110,9 @@ def _with_producer(flow: Flow, product: ProductStatement, producer: MapStatement
         flow.check_unchanged(source, until=product)
     if (value := next((value for value, source in epilogue.loads if source is uses[0]), None)) is None:
         raise Unfusable("it prepares no operand of the epilogue")
-    program = _in_our_indices(producer, producer.program, result, uses[0])
+    if (parts := common_parts(uses[0], result, new_indices(product.work.extents))) is None or uses[0].affine:
+        raise Unfusable("the epilogue reads its result along a diagonal, or in another shape")
+    _check_operands(program := producer.program.split(parts[1]))
     joined = epilogue.adopting(program, {result_value: value})
     loads = [(own, source) for own, source in epilogue.loads if own != value]
     loads += [(own, dataclasses.replace(source, late=uses[0].late)) for own, source in joined.loads]
@@ -114,13 +121,8 @@ def _with_producer(flow: Flow, product: ProductStatement, producer: MapStatement
     )
 
 
-def _in_our_indices(statement: MapStatement, program: Elementwise, theirs: Tensor, ours: Tensor) -> Elementwise:
-    """The two tensors cover the same elements."""
-    pairs = {(own, other) for own, other in zip(theirs.indices, ours.indices, strict=True) if own and other}
-    names = dict(pairs)
-    if not len(pairs) == len(names) == len(set(names.values())) == len(ours.own_indices):
-        raise Unfusable("it runs along a diagonal")
-    if names.keys() != statement.extents.keys():
-        raise Unfusable("it broadcasts the product to a larger shape")
-    program = program.with_operands({role: tensor.renamed(names) for role, tensor in program.operands.items()})
-    return program.substituted({position(own).name: position(other) for own, other in names.items()})
+def _check_tiles(before: Contraction, after: Contraction) -> None:
+    """Indices that some operand does not step through as one become a batch, whose matrices are smaller."""
+    for old, new in zip(matrix_sides(before), matrix_sides(after), strict=True):
+        if new.is_number and new < _SHORTEST_SIDE and not provably_equal(old, new):
+            raise Unfusable(f"the product would fall into matrices with a side of {new}")

@@ -1,109 +1,55 @@
 """The statements of one scope and their order. Fusion works on this, and the graph changes only when it is done."""
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Collection
 from typing import Any
 
-import dace
 import networkx as nx
 from dace import data, nodes
-from dace.libraries.linalg import TensorTranspose, Transpose
-from dace.libraries.standard import Broadcast, MergeLibraryNode
 from dace.sdfg import utils
 
-from sdfg_mma.errors import MmaError
-from sdfg_mma.fusion.maps import read_map
+from sdfg_mma.fusion.placement import Placement
+from sdfg_mma.fusion.reading import Reading
 from sdfg_mma.fusion.scope import Scope, Unfusable
-from sdfg_mma.fusion.statements import (
-    MapStatement,
-    ProductStatement,
-    Statement,
-    read_broadcasting,
-    read_copy,
-    read_transpose,
-)
+from sdfg_mma.fusion.statements import MapStatement, ProductStatement, Statement
+from sdfg_mma.graph.edits import add_order
 from sdfg_mma.graph.scopes import is_view, root_of_access
-from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.product.contraction import Contraction
-from sdfg_mma.product.fused import FusedProduct, GroupedProduct
-from sdfg_mma.product.reading import is_ours, is_product, read_contraction
-from sdfg_mma.product.temporaries import Widening, widening_of
+from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.tensor import Tensor
 
 
 class Flow:
     """`graph` holds statements, access nodes and the nodes that are neither. A map counts as its entry."""
 
-    def __init__(self, scope: Scope, varying: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        varying: Collection[str] = (),
+        placement: Placement | None = None,
+        *,
+        only_reductions: bool = False,
+    ) -> None:
+        """Without a placement, maps only ever move into products."""
         self.varying = set(varying)  # the symbols that differ between the iterations of a body
         self.scope, self.state, self.uses, self.graph = scope, scope.state, scope.uses, nx.DiGraph()
-        self.unread: dict[nodes.Node, str] = {}  # maps that are no statements, and why
-        self.unread_copies: list[Any] = []
-        self.dropped: dict[nodes.AccessNode, ProductStatement] = {}  # with the product that they vanished into
-        self.removed: list[Statement] = []
-        self._widenings: list[Widening] = []
-        self._heads: dict[Any, Any] = {}
-        products = [product for node in scope.children if (product := self._read_product(node))]
-        for statement in (*products, *(self._read_others() if products else ())):
+        self.dropped: dict[nodes.AccessNode, Statement] = {}  # with the statement that they vanished into
+        self.removed: dict[Statement, Statement] = {}  # likewise
+        reading = Reading(scope, placement, only_reductions=only_reductions)
+        self.unread, self.unread_copies, self._widenings = reading.unread, reading.unread_copies, reading.widenings
+        self._on_gpu, self._heads = reading.on_gpu, dict[Any, Any]()
+        for statement in reading.statements:
             self._heads |= dict.fromkeys((*statement.nodes, *statement.copies), statement)
             self.connect(statement)
-        if products:
+        sources = (source for statement in reading.statements for source in statement.sources)
+        self._read_again = {source.name for source in sources if source.access not in self.state.nx}
+        if reading.statements or placement:
             self._add_other_edges()
         self._depth: dict[Any, int] = {}
         for node in nx.topological_sort(self.graph):
             self._depth[node] = 1 + max((self._depth[before] for before in self.graph.pred[node]), default=0)
-        self.products = sorted(products, key=self._depth.__getitem__)
-
-    # ---- reading
-
-    def _read_product(self, node: nodes.Node) -> ProductStatement | None:
-        if not (is_product(node) and is_ours(node)) or isinstance(node, GroupedProduct):
-            return None
-        try:
-            work = _without_unit_indices(read_contraction(self.state, node, self.scope.declared))
-            widening = work.addend is None and widening_of(self.state, node, Arithmetic.of(work).sums, self.uses)
-            if widening:
-                self.scope.widened |= dict.fromkeys(widening.carriers, widening.wide)
-                self._widenings.append(widening)
-            work = work.mapped(lambda tensor: self.scope.past_views(self.scope.checked(tensor)))
-            if isinstance(work.y.desc, data.View) and work.y.dtype != self.scope.dtype(work.y.name):
-                raise Unfusable("its result is converted through a view")
-            if work.addend and work.addend.access is work.y.access:
-                if self.scope.is_body:
-                    raise Unfusable("iterations may add to its result concurrently")
-                work = dataclasses.replace(work, addend=self.scope.read_again(work.addend))
-        except MmaError:
-            return None
-        work = work.noting(remark=widening.remark) if widening else work
-        return ProductStatement(label=node.label, nodes=[node], work=work, changed=bool(widening))
-
-    def _read_others(self) -> list[MapStatement]:
-        found, scope, state = [], self.scope, self.state
-        for node in scope.children:
-            try:
-                if isinstance(node, nodes.MapEntry):
-                    found.append(read_map(scope, node))
-                elif isinstance(node, Transpose | TensorTranspose):
-                    found.append(read_transpose(scope, node))
-                elif isinstance(node, MergeLibraryNode | Broadcast):
-                    found.append(read_broadcasting(scope, node))
-            except MmaError as refusal:
-                self.unread[node] = str(refusal)
-        for edge in filter(self._is_copy, {e: None for node in scope.children for e in state.all_edges(node)}):
-            try:
-                found.append(read_copy(scope, edge))
-            except MmaError:
-                self.unread_copies.append(edge)
-        return found
-
-    def _is_copy(self, edge: Any) -> bool:
-        borders = self.scope.entries[-1:] + self.scope.exits[-1:]
-        ends = [end for end in (edge.src, edge.dst) if end not in borders]
-        if edge.data.is_empty() or not all(isinstance(end, nodes.AccessNode) for end in ends):
-            return False
-        return not any(is_view(self.state, end) and utils.get_view_edge(self.state, end) is edge for end in ends)
+        self.products = sorted((one for one in reading.statements if isinstance(one, ProductStatement)), key=self.depth)
 
     def _add_other_edges(self) -> None:
         children = self.scope.children
@@ -125,6 +71,21 @@ class Flow:
         return link is not None and not (self.graph.succ if link.dst is view else self.graph.pred)[view]
 
     # ---- questions
+
+    @property
+    def maps(self) -> list[MapStatement]:
+        """Those that may become kernels of ours, in an order in which they can run."""
+        return sorted((one for one in self._on_gpu if one in self.graph), key=self.depth)
+
+    def may_merge(self, node: Any) -> bool:
+        return node in self._on_gpu
+
+    def depth(self, node: Any) -> int:
+        return self._depth[node]
+
+    def is_same_version(self, one: Tensor, other: Tensor) -> bool:
+        """Whether nothing is written between two loads."""
+        return one.access is other.access or not any(self.graph.pred.get(own.access) for own in (one, other))
 
     def is_before(self, first: Any, second: Any) -> bool:
         """Whether a path leads from one to the other. Depths bound the search."""
@@ -153,7 +114,9 @@ class Flow:
     def is_private(self, access: nodes.AccessNode) -> bool:
         """Whether no other node can see its values."""
         others = (one for one in self.uses.accesses[access.data] if one is not access and one not in self.dropped)
-        return self.uses.is_temporary(access.data) and next(others, None) is None
+        return (
+            self.uses.is_temporary(access.data) and access.data not in self._read_again and next(others, None) is None
+        )
 
     def producer_of(self, tensor: Tensor, reader: Statement) -> MapStatement | None:
         """The statement whose only job is to fill this temporary."""
@@ -162,7 +125,9 @@ class Flow:
             return None
         # An order that only ties it to the reader holds once the two are one.
         ordered = {one for one in self.graph.succ[producer] if one not in (tensor.access, reader)}
-        is_simple = len(producer.results) == 1 and not (producer.sums or ordered)
+        is_simple = len(producer.results) == 1 and not (
+            ordered or producer.program.reductions or producer.results[0].affine
+        )
         waits = any(orders for _, _, orders in self.graph.in_edges(producer, "orders"))
         is_simple = is_simple and (not waits or len(self.graph.succ[tensor.access]) == 1)
         is_simple = is_simple and sorted(filter(None, producer.results[0].indices)) == sorted(producer.extents)
@@ -179,7 +144,7 @@ class Flow:
 
     # ---- changes
 
-    def connect(self, statement: Any) -> None:
+    def connect(self, statement: Statement) -> None:
         self.graph.add_edges_from((source.access, statement) for source in statement.sources)
         self.graph.add_edges_from((statement, result.access) for result in statement.results)
 
@@ -194,23 +159,41 @@ class Flow:
             graph.add_edges_from((product, later, kind) for _, later, kind in graph.out_edges(absorbed, data=True))
             before |= {tensor.access for tensor in (*absorbed.sources, *absorbed.results)}
             self.remove(absorbed, product)
-        self.connect(product)
-        for access in before - {tensor.access for tensor in work.tensors.values()}:
-            if graph.has_edge(product, access):
-                self.drop(access, product)
-            elif graph.has_edge(access, product) and not graph.edges[access, product].get("orders"):
-                graph.remove_edge(access, product)
-        self._deepen(product)
+        self._settle(product, before)
 
-    def remove(self, statement: Statement, into: ProductStatement) -> None:
+    def merge(self, first: MapStatement, second: MapStatement, nest: Nest) -> None:
+        """The second takes in the first, and gets this work."""
+        graph, own = self.graph, {result.access for result in first.results}
+        before = own | {source.access for source in (*first.sources, *second.sources)}
+        graph.remove_edges_from([(access, second) for access in own])
+        graph.add_edges_from([(earlier, second, kind) for earlier, _, kind in graph.in_edges(first, data=True)])
+        graph.add_edges_from(
+            [(second, later, kind) for _, later, kind in graph.out_edges(first, data=True) if later is not second]
+        )
+        self.remove(first, second)
+        second.program, second.extents, second.fused, second.label = nest.program, nest.extents, nest.fused, nest.label
+        second.changed = True
+        self._settle(second, before)
+
+    def _settle(self, statement: Statement, before: set[nodes.AccessNode]) -> None:
+        """Connects it anew. Of the access nodes that it no longer uses, those that it wrote vanish."""
+        graph = self.graph
+        self.connect(statement)
+        for access in before - {tensor.access for tensor in (*statement.sources, *statement.results)}:
+            if graph.has_edge(statement, access):
+                self.drop(access, statement)
+            elif graph.has_edge(access, statement) and not graph.edges[access, statement].get("orders"):
+                graph.remove_edge(access, statement)
+        self._deepen(statement)
+
+    def remove(self, statement: Statement, into: Statement) -> None:
         for earlier, _, orders in self.graph.in_edges(statement, "orders"):
             if orders and earlier is not into and earlier not in self.graph.succ[into]:
                 self.graph.add_edge(earlier, into, orders=True)
         self.graph.remove_node(statement)
-        self.removed.append(statement)
-        self._heads |= dict.fromkeys(statement.nodes, into)
+        self.removed[statement] = into
 
-    def drop(self, access: nodes.AccessNode, into: ProductStatement) -> None:
+    def drop(self, access: nodes.AccessNode, into: Statement) -> None:
         self.graph.remove_node(access)
         self.dropped[access] = into
 
@@ -223,27 +206,43 @@ class Flow:
                 self._depth[node] = max(depth, self._depth.get(node, 0))
                 pending += self.graph.succ[node]
 
-    def commit(self) -> dict[ProductStatement, nodes.Node]:
-        """Makes the graph say what the statements do. Returns each product's node."""
-        state, changed = self.state, [product for product in self.products if product.changed]
+    def commit(self) -> dict[Statement, nodes.Node]:
+        """Makes the graph say what the statements do. Returns the node of each that has one."""
+        state = self.state
+        statements = sorted((one for one in self.graph if isinstance(one, Statement)), key=self.depth)
+        changed = [statement for statement in statements if statement.changed]
         for widening in self._widenings:
             widening.apply(self.uses)
         old = {node: None for statement in (*changed, *self.removed) for node in statement.nodes}
         edges = {edge: None for node in (*old, *self.dropped) if node in state.nx for edge in state.all_edges(node)}
-        copies = [edge for statement in self.removed for edge in statement.copies]
-        new: dict[Any, nodes.Node] = {product: FusedProduct.add(state, product.work) for product in changed}
-        for product, node in new.items():
-            node.instrument = product.nodes[0].instrument
-            self.uses.note(state, [tensor.access for tensor in product.work.tensors.values()])
+        copies = [edge for statement in (*changed, *self.removed) for edge in statement.copies]
+        new: dict[Any, nodes.Node] = {statement: statement.add_to(state) for statement in changed}
+        for statement in changed:
+            self.uses.note(state, [tensor.access for tensor in (*statement.sources, *statement.results)])
+        heirs = self._heirs()
         for edge in (edge for edge in edges if edge.data.is_empty()):
-            ends = [new.get(self.dropped.get(end) or self._heads.get(end), end) for end in (edge.src, edge.dst)]
-            if ends[0] is not ends[1] and not state.edges_between(*ends) and not state.edges_between(*ends[::-1]):
-                state.add_nedge(*ends, dace.Memlet())
+            owners = (self.dropped.get(end) or self._heads.get(end) for end in (edge.src, edge.dst))
+            first, second = (
+                new.get(heirs.get(owner, owner), end) for owner, end in zip(owners, (edge.src, edge.dst), strict=True)
+            )
+            if (
+                first is not second
+                and not state.edges_between(first, second)
+                and not state.edges_between(second, first)
+            ):
+                add_order(state, first, second)
         for edge in copies:
             state.remove_edge(edge)
         self.uses.remove(state, [*old, *self.dropped])
         self._remove_idle([end for edge in (*edges, *copies) for end in (edge.src, edge.dst)])
-        return {product: new.get(product, product.nodes[0]) for product in self.products}
+        return {one: new.get(one) or one.nodes[0] for one in statements if one in new or one.nodes}
+
+    def _heirs(self) -> dict[Any, Statement]:
+        """Where each removed statement has ended up."""
+        heirs: dict[Any, Statement] = {}
+        for statement, into in reversed(self.removed.items()):
+            heirs[statement] = heirs.get(into, into)
+        return heirs
 
     def _remove_idle(self, candidates: list[nodes.Node]) -> None:
         state = self.state
@@ -253,12 +252,3 @@ class Flow:
                 if is_idle_view or not state.degree(node):
                     candidates += [*state.predecessors(node), *state.successors(node)]
                     self.uses.remove(state, [node])
-
-
-def _without_unit_indices(work: Contraction) -> Contraction:
-    """Every index that is left has a counterpart in a map over the result."""
-    tensors = work.tensors.values()
-    units = {index for tensor in tensors for index in tensor.own_indices if tensor.extent(index) == 1}
-    if any(tensor.extent(index) != 1 for tensor in tensors for index in units & set(tensor.own_indices)):
-        raise Unfusable("its extents may differ")
-    return work.mapped(lambda tensor: tensor.without(units))

@@ -14,24 +14,46 @@ from sdfg_mma.fusion.batches import Batching, check_nothing_leaks
 from sdfg_mma.fusion.bodies import chain_of_loop, chain_of_map
 from sdfg_mma.fusion.contractions import Recognition
 from sdfg_mma.fusion.flow import Flow
-from sdfg_mma.fusion.neighbours import fuse_neighbours
+from sdfg_mma.fusion.loops import Lifting
+from sdfg_mma.fusion.neighbours import fuse_statements
+from sdfg_mma.fusion.placement import Placement
 from sdfg_mma.fusion.scope import Scope
-from sdfg_mma.fusion.states import join_states
+from sdfg_mma.fusion.statements import ProductStatement, Statement, is_memcpy
+from sdfg_mma.fusion.states import join_all, join_states
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.nodes.headings import Heading
 from sdfg_mma.product.chain import Chain
+from sdfg_mma.product.fused import FusedMap
 from sdfg_mma.product.reading import is_product
 
-Notes = dict[nodes.Node, list[str]]
+Notes = dict[Any, list[str]]
+_GLOBAL = dace.StorageType.GPU_Global
 
 
-def fuse(sdfg: dace.SDFG, batching: Callable[[Chain], Batching]) -> Notes:
-    """In place. Returns why something stays apart from each product node, where it does."""
-    fusion = _Fusion(batching)
+def fuse(sdfg: dace.SDFG, batching: Callable[[Chain], Batching], *, everything_moves: bool) -> Notes:
+    """In place. Returns why something stays apart from each node or loop, where it does."""
+    notes: Notes = collections.defaultdict(list)
     for graph in list(host_graphs(sdfg))[::-1]:
-        fusion.run(graph)
+        _Fusion(graph, batching, notes, everything_moves).run()
     sdfg.reset_cfg_list()
-    return fusion.notes
+    return notes
+
+
+def replace_reductions(sdfg: dace.SDFG, *, everything_moves: bool) -> None:
+    """Each becomes a kernel of ours and stays alone, so that its bits are those that it has when it is fused."""
+    for graph in host_graphs(sdfg):
+        placement = Placement(uses := Uses(graph), everything_moves=everything_moves)
+        for state in (
+            state for state in graph.states() if any(isinstance(one, nodes.LibraryNode) for one in state.nodes())
+        ):
+            flow = Flow(Scope(state, uses).general(), placement=placement, only_reductions=True)
+            _commit(flow)
+
+
+def _commit(flow: Flow) -> dict[Statement, nodes.Node]:
+    for statement in flow.maps:
+        statement.changed |= not is_memcpy(statement) and not any(isinstance(one, FusedMap) for one in statement.nodes)
+    return flow.commit()
 
 
 def host_graphs(sdfg: dace.SDFG) -> Iterator[dace.SDFG]:
@@ -48,35 +70,44 @@ def _is_expansion(node: nodes.NestedSDFG) -> bool:
 
 
 class _Fusion:
-    def __init__(self, batching: Callable[[Chain], Batching]) -> None:
-        self.notes: Notes = collections.defaultdict(list)
-        self._batching = batching
+    def __init__(
+        self, sdfg: dace.SDFG, batching: Callable[[Chain], Batching], notes: Notes, everything_moves: bool
+    ) -> None:
+        self._sdfg, self._batching, self.notes, self._uses = sdfg, batching, notes, Uses(sdfg)
+        self._placement = Placement(self._uses, everything_moves=everything_moves)
         self._free_symbols = functools.cache(lambda block: block.free_symbols)
 
-    def run(self, sdfg: dace.SDFG) -> None:
-        uses = Uses(sdfg)
+    def run(self) -> None:
+        sdfg, uses = self._sdfg, self._uses
         for state in sdfg.states():
-            self._replace_maps(state, uses)
+            self._replace_maps(state)
         loops = [region for region in sdfg.all_control_flow_regions() if isinstance(region, LoopRegion)]
         for loop in reversed(loops):
-            self._replace_loop(loop, uses)
-        join_states(sdfg, uses)
-        for state in (state for state in sdfg.states() if any(map(is_product, state.nodes()))):
-            fuse_neighbours(flow := Flow(Scope(state, uses)))
-            for product, node in flow.commit().items():
-                earlier = self.notes.pop(product.nodes[0], [])
-                self.notes[node] = [*earlier, *product.refusals.values(), *_kept_temporaries(flow, product)]
+            self._replace_loop(loop)
+        on_gpu = self._placement.everything_moves or any(desc.storage == _GLOBAL for desc in sdfg.arrays.values())
+        join_states(sdfg, uses, everything=on_gpu)
+        for state in sdfg.states():
+            flow = Flow(Scope(state, uses).general(), placement=self._placement)
+            fuse_statements(flow)
+            for node, reason in flow.unread.items():
+                self.notes[node].append(reason)
+            for statement, node in _commit(flow).items():
+                earlier = [note for old in statement.nodes[:1] for note in self.notes.pop(old, [])]
+                kept = _kept_temporaries(flow, statement) if isinstance(statement, ProductStatement) else ()
+                self.notes[node] = [*earlier, *statement.refusals.values(), *kept]
 
-    def _replace_maps(self, state: dace.SDFGState, uses: Uses) -> None:
+    def _replace_maps(self, state: dace.SDFGState) -> None:
         if not any(isinstance(node, nodes.MapEntry) for node in state.nodes()):
             return
-        scope = Scope(state, uses)
+        scope = Scope(state, self._uses)
         for entry in [node for node in scope.children if isinstance(node, nodes.MapEntry)]:
             products = _products_in(scope.contents(entry))
             try:
                 if products:
                     inside = scope.inside(entry)
                     change = functools.partial(self._batching(chain_of_map(inside)).replace_map, inside)
+                elif _holds_array_operations(inside := scope.inside(entry)):
+                    change = functools.partial(Lifting.of_map(inside, self._placement).replace_map, inside)
                 else:
                     change = functools.partial(Recognition.decide(scope, entry).apply)
             except MmaError as refusal:
@@ -84,19 +115,30 @@ class _Fusion:
             else:
                 change()
 
-    def _replace_loop(self, loop: LoopRegion, uses: Uses) -> None:
-        if not (products := _products_in([node for state in loop.states() for node in state.nodes()])):
-            return
+    def _replace_loop(self, loop: LoopRegion) -> None:
+        uses, products = self._uses, _products_in([node for state in loop.states() for node in state.nodes()])
+        decision: Batching | Lifting
         try:
-            decision = self._batching(chain_of_loop(loop, uses))
+            if products:
+                decision = self._batching(chain_of_loop(loop, uses))
+            else:
+                if isinstance(loop.start_block, dace.SDFGState):
+                    join_all(loop.start_block, uses)
+                decision = Lifting.of_loop(loop, uses, self._placement)
             check_nothing_leaks(loop, self._free_symbols)
         except MmaError as refusal:
-            return self._note(products, f"the loop over {loop.loop_variable} is not batched, since {refusal}")
-        decision.replace_loop(loop, uses)
+            self._note(products, f"the loop over {loop.loop_variable} is not batched, since {refusal}")
+            self.notes[loop].append(str(refusal))
+        else:
+            decision.replace_loop(loop, uses)
 
     def _note(self, products: list[nodes.Node], note: str) -> None:
         for node in products:
             self.notes[node].append(note)
+
+
+def _holds_array_operations(inside: Scope) -> bool:
+    return any(isinstance(node, nodes.MapEntry | nodes.LibraryNode) for node in inside.children)
 
 
 def _products_in(contents: list[nodes.Node]) -> list[nodes.Node]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import dace
@@ -12,53 +12,69 @@ from dace import data, nodes
 from dace.frontend.operations import detect_reduction_type
 
 from sdfg_mma.arch.types import is_element_type
-from sdfg_mma.fusion.scope import Scope, Unfusable, over_iterations
-from sdfg_mma.fusion.statements import MapStatement, conversion
+from sdfg_mma.codegen.guards import has_side_effects
+from sdfg_mma.fusion.reductions import kind_of
+from sdfg_mma.fusion.scope import Axis, Scope, Unfusable, over_iterations, swept
+from sdfg_mma.fusion.statements import MapStatement
 from sdfg_mma.graph.scopes import subset_in
-from sdfg_mma.product.elementwise import Elementwise, Step, position
+from sdfg_mma.product.elementwise import Elementwise, Step, conversion, position
 from sdfg_mma.product.tensor import Tensor
 
 
 def read_map(scope: Scope, entry: nodes.MapEntry) -> MapStatement:
     """Maps that hold nothing but each other count as one."""
-    return _MapReader(scope.inside(entry)).statement()
+    body = scope.inside(entry)
+    if any(
+        edge.data.is_empty()
+        for node in body.children
+        for edge in scope.state.in_edges(node)
+        if edge.src in body.children
+    ):
+        raise Unfusable("its body is ordered by more than its data")
+    return _MapReader(scope, body, body.axes, body.children).statement(body.entries[0].label, body.nodes)
+
+
+def read_tasklet(scope: Scope, tasklet: nodes.Tasklet) -> MapStatement:
+    """One that no map encloses."""
+    return _MapReader(scope, scope, {}, [tasklet]).statement(tasklet.label, [tasklet])
 
 
 class _MapReader:
-    def __init__(self, body: Scope) -> None:
-        self.body, self.state = body, body.state
+    def __init__(self, outer: Scope, body: Scope, axes: dict[str, Axis], inner: Collection[nodes.Node]) -> None:
+        self.outer, self.body, self.state, self.axes, self.inner = outer, body, body.state, axes, inner
         self.types: list[dace.typeclass] = []
         self.loads: list[tuple[int, Tensor]] = []
         self.steps: list[Step] = []
         self.values: dict[Any, int] = {}  # of edges
 
-    def statement(self) -> MapStatement:
-        body, state, stores, sums = self.body, self.state, list[tuple[int, Tensor]](), set()
-        for node in nx.topological_sort(state.nx.subgraph(body.children)):
-            if any(edge.data.is_empty() and edge.src is not body.entries[-1] for edge in state.in_edges(node)):
-                raise Unfusable("its body is ordered by more than its data")
+    def statement(self, label: str, members: list[nodes.Node]) -> MapStatement:
+        state, stores, sums = self.state, list[tuple[int, Tensor]](), {}
+        order = nx.DiGraph((node, after) for node in self.inner for after in state.successors(node))
+        for node in (one for one in nx.topological_sort(order) if one in self.inner):
             if isinstance(node, nodes.Tasklet):
                 self._read_tasklet(node)
             elif isinstance(node, nodes.AccessNode):
                 self._read_scalar(node)
             else:
                 raise Unfusable("its body holds more than tasklets")
-        for edge in (edge for edge in state.in_edges(body.exits[-1]) if edge.data.data):
-            tensor, kind = self._tensor(edge, reads=False), edge.data.wcr and detect_reduction_type(edge.data.wcr, True)
-            if kind and (edge.data.dynamic or kind not in (dace.ReductionType.Sum, dace.ReductionType.Sub)):
-                raise Unfusable(f"it combines values by `{edge.data.wcr}`")
+        leaving = (edge for node in self.inner for edge in state.out_edges(node) if edge.dst not in self.inner)
+        for edge in (edge for edge in leaving if edge.data.data):
+            tensor, wcr = self._tensor(edge, reads=False), edge.data.wcr
             value = self._as_type(self.values[edge], tensor.dtype)
-            if kind == dace.ReductionType.Sub:
+            if wcr and edge.data.dynamic:
+                raise Unfusable(f"it combines some of its values by `{wcr}`")
+            if wcr and detect_reduction_type(wcr, True) == dace.ReductionType.Sub:
                 self.steps.append(Step("negate", "_to = -_from", {"_from": value}, {"_to": self._new(tensor.dtype)}))
-                value = len(self.types) - 1
-            sums |= {len(stores)} if kind else set()
+                value, sums[len(stores)] = len(self.types) - 1, "sum"
+            elif wcr:
+                sums[len(stores)] = kind_of(wcr, tensor.dtype)
             stores.append((value, tensor))
         if not stores:
             raise Unfusable("it writes nothing")
         program = Elementwise(tuple(self.types), tuple(self.loads), tuple(self.steps), tuple(stores))
-        extents = {name: axis.count for name, axis in body.axes.items() if axis.count != 1}
-        label = re.sub(r"^numpy_|(_+map|_\d+)*_*$", "", body.entries[0].label.lstrip("_")) or "map"
-        return MapStatement(label=label, nodes=body.nodes, program=program, extents=extents, sums=frozenset(sums))
+        extents = {name: axis.count for name, axis in self.axes.items() if axis.count != 1}
+        label = re.sub(r"^numpy_|(_+map|_\d+)*_*$", "", label.lstrip("_")) or "map"
+        return MapStatement(label=label, nodes=members, program=program, extents=extents, sums=sums)
 
     def _new(self, dtype: dace.typeclass) -> int:
         if not is_element_type(dtype):
@@ -79,10 +95,11 @@ class _MapReader:
         if not isinstance(access, nodes.AccessNode):
             raise Unfusable("it is connected straight to a tasklet")
         element = self.body.tensor(access, subset_in(access, edge))
-        if any(length != 1 for length in element.lengths):
-            raise Unfusable(f"each iteration takes more than one element of {access.data}")
         element = dataclasses.replace(element, indices=(None,) * len(element.ranges))
-        return self.body.outer.past_views(over_iterations(element, self.body.axes))
+        if element.is_table and not (reads and self.outer.is_general and isinstance(edge.dst, nodes.Tasklet)):
+            raise Unfusable(f"each iteration takes more than one element of {access.data}")
+        cover = swept if self.outer.is_general else over_iterations
+        return self.outer.past_views(cover(element, self.axes), reshapes=True)
 
     def _loaded(self, tensor: Tensor) -> int:
         known = next((value for value, other in self.loads if other.is_same(tensor)), None)
@@ -91,11 +108,11 @@ class _MapReader:
         return known
 
     def _incoming(self, edge: Any) -> int:
-        return self._loaded(self._tensor(edge, reads=True)) if edge.src is self.body.entries[-1] else self.values[edge]
+        return self._loaded(self._tensor(edge, reads=True)) if edge.src not in self.inner else self.values[edge]
 
     def _read_scalar(self, access: nodes.AccessNode) -> None:
         edges, uses = [edge for edge in self.state.in_edges(access) if edge.data.data], self.body.uses
-        if len(edges) != 1 or edges[0].data.wcr or not uses.is_confined(access.data, self.body.children):
+        if len(edges) != 1 or edges[0].data.wcr or not uses.is_confined(access.data, self.inner):
             raise Unfusable(f"its body keeps {access.data} between steps")
         if access.desc(self.state.sdfg).total_size != 1:
             raise Unfusable(f"its body holds the array {access.data}")
@@ -111,13 +128,15 @@ class _MapReader:
             if name not in outputs:
                 outputs[name] = self._new(dtype)
             self.values[edge] = outputs[name]
-            if self.types[outputs[name]] != dtype or (edge.data.dynamic and edge.dst is not self.body.exits[-1]):
+            if self.types[outputs[name]] != dtype or (edge.data.dynamic and edge.dst in self.inner):
                 raise Unfusable(f"the output {name} of {tasklet.label} is no plain value")
             if edge.data.dynamic:  # what the tasklet does not assign keeps its value
-                inputs[f"_kept_{name}"] = self._loaded(self.body.outer.read_again(self._tensor(edge, reads=False)))
+                inputs[f"_kept_{name}"] = self._loaded(self.outer.read_again(self._tensor(edge, reads=False)))
                 code = f"{name} = _kept_{name}{';' * (tasklet.language == dace.Language.CPP)}\n{code}"
         for name, value in (inputs | outputs).items():
             declared = (tasklet.in_connectors | tasklet.out_connectors).get(name)
+            if isinstance(declared, dace.pointer) and any(own == value and one.is_table for own, one in self.loads):
+                declared = declared.base_type
             is_widened = self.types[value] in self.body.widened.values()
             if (
                 declared
@@ -136,7 +155,7 @@ class _MapReader:
     def _symbols(self, names: Iterable[str]) -> dict[str, tuple[dace.typeclass, sympy.Expr]]:
         symbols = {}
         for name in sorted(names):
-            if axis := self.body.axes.get(name):
+            if axis := self.axes.get(name):
                 symbols[name] = axis.dtype, axis.start + axis.step * (position(name) if axis.count != 1 else 0)
             elif dtype := self.body.declared.get(name):
                 if name in self.state.sdfg.arrays or not is_element_type(dtype):
@@ -147,7 +166,7 @@ class _MapReader:
 
 def _check_movable(sdfg: dace.SDFG, tasklet: nodes.Tasklet) -> None:
     """Our kernels have files of their own, which hold none of the graph's code."""
-    if tasklet.language not in (dace.Language.Python, dace.Language.CPP) or tasklet.has_side_effects(sdfg):
+    if tasklet.language not in (dace.Language.Python, dace.Language.CPP) or has_side_effects(sdfg, tasklet):
         raise Unfusable(f"its tasklet {tasklet.label} has side effects")
     graphs = [sdfg]
     while graphs[-1].parent_sdfg is not None:
@@ -155,16 +174,3 @@ def _check_movable(sdfg: dace.SDFG, tasklet: nodes.Tasklet) -> None:
     codes = [tasklet.code_global, tasklet.code_init, *(code for graph in graphs for code in graph.global_code.values())]
     if tasklet.environments or tasklet.state_fields or any(code and code.as_string.strip() for code in codes):
         raise Unfusable(f"its tasklet {tasklet.label} may depend on global code")
-
-
-def with_sums_spelled_out(statement: MapStatement, scope: Scope) -> Elementwise:
-    """Each store that adds to its target reads that first. Only right where nothing else adds to it meanwhile."""
-    types, loads, steps, stores = (list(part) for part in vars(statement.program).values())
-    for place in sorted(statement.sums):
-        value, tensor = stores[place]
-        before, after = len(types), len(types) + 1
-        types += [tensor.dtype] * 2
-        loads.append((before, scope.read_again(tensor)))
-        steps.append(Step("add", "_sum = _before + _value", {"_before": before, "_value": value}, {"_sum": after}))
-        stores[place] = after, tensor
-    return Elementwise(*map(tuple, (types, loads, steps, stores)))

@@ -52,6 +52,8 @@ def _folded(flow: Flow, product: ProductStatement, role: str, producer: MapState
     if len(term.tensors) - len(scalars) != 1:
         raise Unfusable("it is no transpose, scaling or widening of one operand")
     (source,) = (tensor for tensor in term.tensors if tensor.own_indices)
+    if source.affine or source.is_table or operand.affine:
+        raise Unfusable("it gathers, reverses or reshapes")
     if set(source.own_indices) != producer.extents.keys():
         raise Unfusable("it broadcasts")
     if not result.covers_the_same(Tensor.of(result.name, result.desc, ())):
@@ -83,7 +85,7 @@ def _folded(flow: Flow, product: ProductStatement, role: str, producer: MapState
     if folded.epilogue and clash_in(folded):
         raise Unfusable(f"the product would overwrite {source.name} while it still needs that")
     name = f"{'conjugate' if conjugates else 'cast' if producer.program.steps else producer.label} of {role.upper()}"
-    return folded.noting("alpha" if is_scaled else name, REORDERS)
+    return folded.noting("alpha" if is_scaled else name, remark=REORDERS)
 
 
 def _is_real(factor: sympy.Expr) -> bool:

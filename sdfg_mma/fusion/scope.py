@@ -1,5 +1,6 @@
 """One level of a state, and the tensors that its edges stand for."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -19,7 +20,7 @@ from sdfg_mma.graph.scopes import access_of, subset_in
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.product.flattening import HOST_STORAGES
 from sdfg_mma.product.reading import declared_types, may_be_factor, tensor_at
-from sdfg_mma.product.tensor import Tensor
+from sdfg_mma.product.tensor import Mode, Tensor
 
 
 class Unfusable(MmaError):
@@ -57,6 +58,43 @@ def over_iterations(tensor: Tensor, axes: dict[str, Axis], indices: dict[str, st
     return dataclasses.replace(tensor, ranges=tuple(ranges), indices=tuple(own))
 
 
+def swept(tensor: Tensor, axes: dict[str, Axis], indices: dict[str, str] | None = None) -> Tensor:
+    """As `over_iterations`, for any addresses that are linear in the axes."""
+    if symbols_of(tensor.desc.free_symbols).keys() & axes.keys():
+        raise Unfusable(f"the size of {tensor.name} changes between iterations")
+    if not symbols_of(tensor.sizes).keys() & axes.keys():
+        return tensor
+    if not tensor.affine:
+        with contextlib.suppress(Unfusable):
+            return over_iterations(tensor, axes, indices)
+    address, modes = tensor.start, list(tensor.modes.values())
+    for name, axis in axes.items():
+        slope = _origin_and_slope(address, name)[1]
+        if slope != 0 or axis.count == 1:
+            address = substitute(address, {name: axis.start})
+        if slope != 0 and axis.count != 1:
+            modes.append(Mode((indices or {}).get(name, name), axis.count, slope * axis.step))
+    if tensor.is_table or symbols_of([address, *(size for mode in modes for size in mode[1:])]).keys() & axes.keys():
+        raise Unfusable(f"it does not step through {tensor.name} evenly")
+    whole = Tensor.of(tensor.name, tensor.desc, ()).ranges
+    ranges = tuple(_hull(own, axes) or dimension for own, dimension in zip(tensor.ranges, whole, strict=True))
+    covering = dataclasses.replace(tensor, ranges=ranges, affine=None)
+    return covering.with_modes(modes, sympy.expand(address - covering.corner))
+
+
+def _hull(bounds: tuple[sympy.Expr, ...], axes: dict[str, Axis]) -> Any:
+    """The range that holds one for all values of the axes; None unless it moves by constant steps."""
+    low, high, _ = bounds
+    for name in symbols_of(bounds).keys() & axes.keys():
+        slope, ends = _origin_and_slope(low, name)[1], (axes[name].start, axes[name].last)
+        if not slope.is_number or slope == 0 or not provably_equal(slope, _origin_and_slope(high, name)[1]):
+            return None
+        low, high = (
+            substitute(own, {name: end}) for own, end in zip((low, high), ends[:: int(sympy.sign(slope))], strict=True)
+        )
+    return low, high, sympy.S.One
+
+
 def _origin_and_slope(at: sympy.Expr, name: str) -> tuple[sympy.Expr, sympy.Expr]:
     origin = substitute(at, {name: 0})
     slope = sympy.expand(substitute(at, {name: 1}) - origin)
@@ -69,6 +107,7 @@ class Scope:
     def __init__(
         self, state: dace.SDFGState, uses: Uses, *, is_body: bool = False, arguments: Mapping[str, str] | None = None
     ) -> None:
+        self.is_general = False  # whether its statements may reduce, reshape, and gather
         self._arguments = arguments or {}  # in a map's nested body: the program's scalar argument at each connector
         self.state, self.uses, self.is_body, self.outer = state, uses, is_body, self
         self.declared, self._children = ChainMap(declared_types(state)), state.scope_children()
@@ -77,6 +116,11 @@ class Scope:
         self.exits: list[nodes.MapExit] = []
         self.axes: dict[str, Axis] = {}
         self.widened: dict[str, dace.typeclass] = {}  # the types that temporaries are about to get
+
+    def general(self) -> "Scope":
+        twin = copy.copy(self)
+        twin.is_general = True
+        return twin
 
     def inside(self, entry: nodes.MapEntry) -> "Scope":
         body, children = copy.copy(self), [entry]
@@ -164,8 +208,8 @@ class Scope:
         access.setzero = result.access.setzero
         return dataclasses.replace(result, access=access)
 
-    def past_views(self, tensor: Tensor) -> Tensor:
-        """In the container that it is a slice of. A view that reshapes or reinterprets stays."""
+    def past_views(self, tensor: Tensor, *, reshapes: bool = False) -> Tensor:
+        """In the container that it is a slice of. A view that reinterprets stays, and by default one that reshapes."""
         state, view = self.state, tensor.access
         if not isinstance(tensor.desc, data.View) or view not in self.children:
             return tensor
@@ -178,5 +222,10 @@ class Scope:
         path = state.memlet_path(link)
         viewed = path[0].src if reads else path[-1].dst
         whole = self.tensor(viewed, subset_in(viewed, link))
-        axes = whole.axes_of_slice(tensor.desc)
-        return tensor if axes is None else self.past_views(tensor.within(whole, axes))
+        if not tensor.affine and (axes := whole.axes_of_slice(tensor.desc)) is not None:
+            return self.past_views(tensor.within(whole, axes), reshapes=reshapes)
+        is_addressable = whole.dtype == tensor.dtype and 1 in whole.desc.strides and not tensor.is_table
+        if not (reshapes and self.is_general and is_addressable and isinstance(whole.desc, data.Array)):
+            return tensor
+        reshaped = dataclasses.replace(whole, late=tensor.late).with_modes(tensor.modes.values(), tensor.start)
+        return self.past_views(reshaped, reshapes=True)

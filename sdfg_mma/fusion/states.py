@@ -7,18 +7,21 @@ import collections
 from typing import Any
 
 import dace
+import networkx as nx
 from dace import data, nodes
 
+from sdfg_mma.codegen.guards import has_side_effects
 from sdfg_mma.graph.scopes import past_views, root_of_access
 from sdfg_mma.graph.uses import Uses
+from sdfg_mma.product.fused import FusedNode
 from sdfg_mma.product.reading import is_product
 
 
-def join_states(sdfg: dace.SDFG, uses: Uses) -> None:
-    """Each state with a product takes in those that follow it, as long as they read what it has written."""
+def join_states(sdfg: dace.SDFG, uses: Uses, *, everything: bool) -> None:
+    """Each state takes in those that follow it. Short of `everything`, only a product's, and only its readers."""
     for state in list(sdfg.states()):
-        if any(map(is_product, state.nodes())) and _is_plain(state):
-            _join(state, uses, only_readers=True)
+        if state.nodes() and (everything or any(map(is_product, state.nodes()))) and _is_plain(state):
+            _join(state, uses, only_readers=not everything)
 
 
 def join_all(state: dace.SDFGState, uses: Uses) -> None:
@@ -66,7 +69,7 @@ def _is_plain(state: dace.SDFGState) -> bool:
             if not is_array or node.setzero or getattr(desc, "may_alias", False) or _is_hidden(state, node):
                 return False
         elif isinstance(node, nodes.NestedSDFG | nodes.ConsumeEntry) or (
-            isinstance(node, nodes.CodeNode) and node.has_side_effects(state.sdfg)
+            isinstance(node, nodes.CodeNode) and has_side_effects(state.sdfg, node)
         ):
             return False
     return state.instrument == dace.InstrumentationType.No_Instrumentation
@@ -98,11 +101,14 @@ class _Joined:
                     same[access] = written[0]
                 else:
                     order += [(one, access) for one in written]
+        for access, root in accesses.items():
             for writer in past_views(later, access, later.predecessors) if _is_written(later, access) else ():
-                earlier = [*written, *self._readers[root]]
-                if earlier and isinstance(writer, nodes.AccessNode | nodes.LibraryNode):
-                    return False  # a copy has no node to wait with, and library nodes count their edges
-                order += [(one, later.entry_node(writer) or writer) for one in earlier]
+                for earlier in (*self._written.get(root, []), *self._readers[root]):
+                    if (waiting := self._waiting_for(earlier, later, later.entry_node(writer) or writer, same)) is None:
+                        return False
+                    order += [(earlier, one) for one in waiting]
+        if self.state.sdfg.parent is not None and any(isinstance(end, nodes.Tasklet) for ends in order for end in ends):
+            return False  # only in the outermost graph does `offload` keep such edges from DaCe
         if only_readers and not same:
             return False
         self.state.add_nodes_from([node for node in later.nodes() if node not in same])
@@ -113,6 +119,27 @@ class _Joined:
                 self.state.add_nedge(*ends, dace.Memlet())
         self._note(later, accesses)
         return True
+
+    def _waiting_for(
+        self, earlier: nodes.Node, later: dace.SDFGState, writer: nodes.Node, same: dict[Any, Any]
+    ) -> list[nodes.Node] | None:
+        """Which nodes must wait, so that a writer does; None if none can.
+
+        A copy has no node to wait with, and library nodes count their edges, so what they depend on stands in.
+        """
+        if isinstance(writer, nodes.MapEntry | nodes.Tasklet | FusedNode):
+            return [writer]
+        before, graph = [node for _, node in nx.bfs_edges(later.nx, writer, reverse=True)], self.state.nx
+        sources = [same[node] for node in (writer, *before) if node in same]
+        if any(nx.has_path(graph, earlier, source) for source in sources):
+            return []
+        for node in (node for node in before if isinstance(node, nodes.MapExit | nodes.Tasklet)):
+            return [later.entry_node(node) or node]
+        exits = (node for source in sources for node in graph.pred[source] if isinstance(node, nodes.MapExit))
+        for entry in (entry for entry in map(self.state.entry_node, exits) if not nx.has_path(graph, entry, earlier)):
+            self.state.add_nedge(earlier, entry, dace.Memlet())  # at once, since the next answer depends on it
+            return []
+        return None
 
     def _note(self, state: dace.SDFGState, accesses: dict[nodes.AccessNode, Any]) -> None:
         writes = collections.defaultdict(list)

@@ -80,7 +80,7 @@ def fusing(state: dace.SDFGState, node: nodes.Node, *steps: Callable[[Flow, Prod
     """The change returns the product's new node."""
     if not is_product(node):
         raise Unfusable("it is no product")
-    flow = Flow(_top_of(state, node))
+    flow = Flow(_top_of(state, node).general())
     if (product := next((one for one in flow.products if one.nodes == [node]), None)) is None:
         raise Unfusable("it cannot be read as a product of two operands, or has another implementation")
     if not any([step(flow, product) for step in steps]):

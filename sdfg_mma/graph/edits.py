@@ -18,6 +18,15 @@ def point(indices: Any) -> subsets.Range:
     return subsets.Range([(index, index, 1) for index in indices])
 
 
+def add_order(state: dace.SDFGState, first: nodes.Node, second: nodes.Node) -> None:
+    """DaCe does not move a graph to the GPU in which an edge joins two code nodes, so a result stands in."""
+    if isinstance(first, nodes.CodeNode) and isinstance(second, nodes.CodeNode):
+        results = (one for one in state.successors(first) if isinstance(one, nodes.AccessNode))
+        first = next((one for one in results if not state.edges_between(second, one)), first)
+    if not state.edges_between(first, second):
+        state.add_nedge(first, second, dace.Memlet())
+
+
 def add_copy_map(
     state: dace.SDFGState,
     ranges: dict[str, subsets.Range],

@@ -20,6 +20,7 @@ from sdfg_mma.nodes.barriers import (
 from sdfg_mma.nodes.block import Block
 from sdfg_mma.nodes.cluster import FragmentReceive, FragmentSend
 from sdfg_mma.nodes.fragment_memory import FragmentLoad, FragmentStore
+from sdfg_mma.nodes.headings import MapHeading, ProductCheck
 from sdfg_mma.nodes.host import (
     AlignmentTest,
     Evaluate,
@@ -34,11 +35,10 @@ from sdfg_mma.nodes.indices import IndexLoad, ReportFault, WarpAny
 from sdfg_mma.nodes.mma import FragmentMma
 from sdfg_mma.nodes.packing import TilePack
 from sdfg_mma.nodes.patches import PatchCopy
-from sdfg_mma.nodes.headings import MapHeading, ProductCheck
-from sdfg_mma.nodes.reductions import ReductionStart, ReductionStep, TeamReduction
-from sdfg_mma.nodes.runs import RunLoad, RunStore
 from sdfg_mma.nodes.queues import AsyncCommit, AsyncFence, AsyncWait
+from sdfg_mma.nodes.reductions import ReductionStart, ReductionStep, TeamReduction
 from sdfg_mma.nodes.roles import Elect, GridSize, SetRegisters, WaveIndex
+from sdfg_mma.nodes.runs import RunLoad, RunStore
 from sdfg_mma.nodes.tile_copies import TileLoad, TileStore
 from sdfg_mma.nodes.tma import TensorMapPrefetch, TmaLoad, TmaStore
 from sdfg_mma.product.fused import FusedMap, FusedProduct, GroupedProduct, ProductChain

@@ -32,7 +32,9 @@ class ReductionStart(_Reducing):
 
     def lower(self, site: Site) -> str:
         result = site.desc("_result")
-        return unrolled("_i", result.total_size, f"_result[_i] = sdfg_mma::neutral<{self.tag}, {result.dtype.ctype}>();")
+        return unrolled(
+            "_i", result.total_size, f"_result[_i] = sdfg_mma::neutral<{self.tag}, {result.dtype.ctype}>();"
+        )
 
 
 @properties.make_properties

@@ -55,7 +55,8 @@ class ChainExpansion:
         plan = plan_chain(arch, chain, self.options.precision)
         remarks = [remark_on(arch, link.work, link.tiling) for link in plan.links]
         provenances = [
-            context.provenance_of(link.work, self.node, [remark]) for link, remark in zip(plan.links, remarks, strict=True)
+            context.provenance_of(link.work, self.node, [remark])
+            for link, remark in zip(plan.links, remarks, strict=True)
         ]
         body = chain_graph(arch, chain, plan, provenances)
         ends = {f"_in_{n}": one for n, one in enumerate(chain.inputs)}

@@ -7,9 +7,9 @@ from dace.libraries import blas
 from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.graph.scopes import in_program_order
 from sdfg_mma.nodes import FusedMap, ProductChain
-from sdfg_mma.passes.nests import NestExpansion
 from sdfg_mma.passes.chains import ChainExpansion
 from sdfg_mma.passes.einsums import EinsumExpansion
+from sdfg_mma.passes.nests import NestExpansion
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.products import ProductExpansion
 from sdfg_mma.product.fused import IMPLEMENTATION

@@ -1,6 +1,8 @@
 """Moving a graph to the GPU, with DaCe's own transformations."""
 
+import contextlib
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import dace
@@ -15,7 +17,7 @@ from sdfg_mma.passes.decisions import decide, product_nodes
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.ranges import name_tangled_bounds
 from sdfg_mma.passes.replacing import keep_implicit_addend
-from sdfg_mma.product.fused import FusedNode
+from sdfg_mma.product.fused import FusedMap, FusedNode
 
 Schedule, Storage = dace.ScheduleType, dace.StorageType
 _COMMUNICATION = "dace.libraries.comm.", "dace.libraries.pblas."
@@ -25,8 +27,9 @@ def needs_offload(sdfg: dace.SDFG) -> bool:
     """A graph that holds our blocks is never moved: DaCe would turn their thread-block maps into loops."""
     if any(_is_block(node) for node, _ in sdfg.all_nodes_recursive()) or communicates_on_host(sdfg):
         return False
-    if products := product_nodes(sdfg):
-        return not all(is_on_gpu(state, node) for state, node in products)
+    maps = [(state, node) for node, state in sdfg.all_nodes_recursive() if isinstance(node, FusedMap)]
+    if ours := product_nodes(sdfg) + maps:
+        return not all(is_on_gpu(state, node) for state, node in ours)
     return not any(desc.storage == Storage.GPU_Global for desc in sdfg.arrays.values())
 
 
@@ -89,10 +92,33 @@ def _apply_gpu_transformations(sdfg: dace.SDFG) -> None:
         keep_implicit_addend(state, node)
     maps = (node.map for node, _ in sdfg.all_nodes_recursive() if isinstance(node, nodes.MapEntry))
     thread_maps = [one for one in maps if one.schedule == Schedule.GPU_ThreadBlock]
-    with dace.config.set_temporary("store_history", value=False):
-        sdfg.apply_gpu_transformations(simplify=False)
+    with dace.config.set_temporary("store_history", value=False), _without_orders(sdfg):
+        sdfg.apply_gpu_transformations(simplify=False, validate=False)
+    sdfg.validate()
     for thread_map in thread_maps:
         thread_map.schedule = Schedule.GPU_ThreadBlock
+
+
+@contextlib.contextmanager
+def _without_orders(sdfg: dace.SDFG) -> Iterator[None]:
+    """DaCe would take an empty edge for data that flows, and fails on one at a tasklet."""
+    orders = [(state, edge) for state in sdfg.states() for edge in state.edges() if _only_orders(state, edge)]
+    for state, edge in orders:
+        state.remove_edge(edge)
+    yield
+    for state, edge in orders:  # a tasklet may have got a map around it
+        first, second = (
+            state.entry_node(end) if isinstance(end, nodes.Tasklet) else None for end in (edge.src, edge.dst)
+        )
+        state.add_nedge(state.exit_node(first) if first else edge.src, second or edge.dst, dace.Memlet())
+
+
+def _only_orders(state: dace.SDFGState, edge: Any) -> bool:
+    is_outermost = edge.data.is_empty() and not isinstance(edge.dst, nodes.ExitNode) and not state.entry_node(edge.dst)
+    return is_outermost and all(
+        any(one.data.data for one in state.all_edges(end)) or not isinstance(end, nodes.AccessNode)
+        for end in (edge.src, edge.dst)
+    )
 
 
 def move_arguments_to_gpu(sdfg: dace.SDFG) -> None:

@@ -15,9 +15,9 @@ from sdfg_mma.graph.scopes import enclosing_maps
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.nodes.headings import Heading
-from sdfg_mma.product.reading import declared_types
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.flattening import HOST_STORAGES
+from sdfg_mma.product.reading import declared_types
 from sdfg_mma.product.tensor import Tensor
 from sdfg_mma.tables import legible
 

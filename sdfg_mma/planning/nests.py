@@ -2,7 +2,7 @@
 
 The indices are flattened into rows and columns. A thread holds a tile of them, and neighbouring threads hold
 neighbouring columns. A reduction runs over all rows or over all columns. Its element i goes to accumulator i mod
-`lanes`, and those are added up as a tree; so its order follows from the sizes, whatever was fused and whichever GPU runs it.
+`lanes`, and those are added up as a tree; so its order follows from the sizes, whatever was fused, on every GPU.
 """
 
 import collections
@@ -17,7 +17,6 @@ from dace.symbolic import int_ceil, int_floor
 
 from sdfg_mma.arch.fragment_layout import COLUMNS, ROWS
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
-from sdfg_mma.arch.types import is_integer
 from sdfg_mma.graph.extents import Extent, at_least, at_most, bit_length, power_of_two
 from sdfg_mma.product.elementwise import Reduction, conversion
 from sdfg_mma.product.nest import Nest
@@ -66,8 +65,14 @@ class NestPlan:
 
     @property
     def passes(self) -> int:
-        """Over the elements, before the one that stores."""
+        """Over the elements, that reduce them."""
         return max(self.stages.values())
+
+    @property
+    def storing_pass(self) -> int | None:
+        """That which stores elements: the last that reduces, unless they need its results."""
+        stages = [self.stages[value] for value, _ in self.stores_at(Level.ELEMENT)]
+        return max(self.passes - 1, *stages) if stages else None
 
     def reductions_of(self, number: int) -> list[Reduction]:
         return [step for step in self.nest.program.reductions if self.stages[step.source] == number]
@@ -105,13 +110,18 @@ class NestPlan:
 
 def plan_nest(nest: Nest) -> NestPlan:
     nest, levels = _with_levels(nest)
-    in_memory = [(value, one) for value, one in (*nest.program.stores, *nest.program.loads) if one.own_indices]
+    in_memory = [
+        (value, one)
+        for value, one in (*nest.program.stores, *nest.program.loads)
+        if one.own_indices and not one.is_table
+    ]
     full = [one for _, one in in_memory if len(one.own_indices) == len(nest.extents)] or [one for _, one in in_memory]
     order = _memory_order(nest, full)
     width = min(_WIDEST_TILE, max(1, VECTOR_BYTES // max((one.dtype.bytes for one in full), default=VECTOR_BYTES)))
     if nest.reduced:
-        kept, reduced = ([index for index in order if index in side] for side in (nest.kept, nest.reduced))
-        if order[-1] in nest.reduced:
+        first = nest.program.reductions[0]
+        kept, reduced = [index for index in order if index in nest.kept], list(first.over)
+        if first.is_innermost:
             return NestPlan(nest, (kept, reduced), (1, max(width, _narrowest_tile(nest))), COLUMNS, levels)
         return NestPlan(nest, (reduced, kept), (1, width), ROWS, levels)
     crossing = (one.by_stride[-1] for one in full)
@@ -128,9 +138,8 @@ def _power_above(value: Extent) -> sympy.Expr:
 
 def _narrowest_tile(nest: Nest) -> int:
     """Only sums and products of floats depend on the order, so only their types have a say in it."""
-    types = [(nest.program.types[step.target], step.code) for step in nest.program.reductions]
-    rounded = [dtype for dtype, kind in types if kind in ("sum", "prod") and not is_integer(dtype)]
-    return int(VECTOR_BYTES // max(dtype.bytes for dtype in rounded or [dtype for dtype, _ in types]))
+    types = nest.rounding_types or [nest.program.types[step.target] for step in nest.program.reductions]
+    return int(VECTOR_BYTES // max(dtype.bytes for dtype in types))
 
 
 def _memory_order(nest: Nest, tensors: list[Tensor]) -> list[str]:
@@ -169,4 +178,6 @@ def _with_levels(nest: Nest) -> tuple[Nest, dict[int, Level]]:
             step = dataclasses.replace(step, inputs={"_from": raised(step.source, Level.ELEMENT)})
         steps.append(step)
     stores = tuple((raised(value, level_of(frozenset(one.own_indices))), one) for value, one in program.stores)
-    return nest.with_program(dataclasses.replace(program, types=tuple(types), steps=tuple(steps), stores=stores)), levels
+    return nest.with_program(
+        dataclasses.replace(program, types=tuple(types), steps=tuple(steps), stores=stores)
+    ), levels

@@ -13,7 +13,7 @@ from sdfg_mma.graph.extents import substitute, symbols_of
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise
 from sdfg_mma.product.forms import Triangle
 from sdfg_mma.product.indirection import Groups
-from sdfg_mma.product.tensor import Tensor
+from sdfg_mma.product.tensor import Parts, Tensor
 
 Scales = tuple[sympy.Expr, sympy.Expr]
 UNSCALED: Scales = sympy.S.One, sympy.S.One
@@ -104,9 +104,14 @@ class Contraction:
         scales = substitute(self.scales[0], values), substitute(self.scales[1], values)
         return dataclasses.replace(work, alpha=alpha, beta=beta, scales=scales, epilogue=epilogue)
 
-    def noting(self, fused: str = "", remark: str = "") -> "Contraction":
+    def split(self, parts: Parts) -> "Contraction":
+        """As `Tensor.split`."""
+        work = self.mapped(lambda tensor: tensor.split(parts))
+        return dataclasses.replace(work, epilogue=self.epilogue and self.epilogue.split(parts))
+
+    def noting(self, *fused: str, remark: str = "") -> "Contraction":
         remarks = tuple(dict.fromkeys(filter(None, (*self.remarks, remark))))
-        return dataclasses.replace(self, fused=tuple(filter(None, (*self.fused, fused))), remarks=remarks)
+        return dataclasses.replace(self, fused=tuple(filter(None, (*self.fused, *fused))), remarks=remarks)
 
     @property
     def symbols(self) -> dict[str, dace.typeclass]:

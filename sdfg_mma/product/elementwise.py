@@ -51,13 +51,17 @@ class Step:
 
 @dataclass(frozen=True)
 class Reduction(Step):
-    """Combines the values of its input along some indices. Its code is one of KINDS, and its types are equal."""
+    """Combines the values of its input along some indices. Its code is one of KINDS, and its types are equal.
 
-    over: tuple[str, ...] = ()
+    The order of a sum follows from these fields and the extents, and not from what is fused with it.
+    """
+
+    over: tuple[str, ...] = ()  # the slowest first
+    is_innermost: bool = True  # whether neighbouring threads share a result, or hold neighbouring ones
 
     @classmethod
-    def of(cls, kind: str, source: int, target: int, over: Iterable[str]) -> "Reduction":
-        return cls(kind, kind, {"_from": source}, {"_to": target}, over=tuple(over))
+    def of(cls, kind: str, source: int, target: int, over: Iterable[str], *, is_innermost: bool) -> "Reduction":
+        return cls(kind, kind, {"_from": source}, {"_to": target}, over=tuple(over), is_innermost=is_innermost)
 
     @property
     def source(self) -> int:

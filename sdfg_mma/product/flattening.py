@@ -41,6 +41,34 @@ def flatten(contraction: Contraction, *, in_kernel: bool, may_overlap: bool) -> 
     return _Flattener(contraction, in_kernel, may_overlap).result
 
 
+def matrix_sides(contraction: Contraction) -> list[sympy.Expr]:
+    """M and N of the matrices that it would be flattened into."""
+    return [
+        sympy.Mul(*(contraction.extents[index] for index in _side_indices(contraction, contraction.tensors, side)))
+        for side in "mn"
+    ]
+
+
+def _side_indices(work: Contraction, tensors: dict[str, Tensor], side: str) -> list[str]:
+    """The last indices of M or N that every operand steps through as one. The others count as batch."""
+    order, extents = 1 if side == "m" else -1, work.extents
+    own, other = (set(tensor.own_indices) for tensor in (work.a, work.b)[::order])
+    own -= other | {index for array in work.picks.values() for index in array.own_indices}
+    own &= {SQUARE} if work.triangles[side == "n"] else own
+    indices = _without_units([index for index in work.y.own_indices if index in own], extents)
+    counted = work.epilogue.counted_indices if work.epilogue else set()
+    operands = [
+        tensor for role, tensor in tensors.items() if side in _SIDES.get(role, "mn") and role not in work.lookups
+    ]
+    while indices[1:] and (counted & set(indices) or not all(one.runs_as_one(indices, extents) for one in operands)):
+        indices = indices[1:]
+    return indices
+
+
+def _without_units(indices: list[str], extents: dict[str, sympy.Expr]) -> list[str]:
+    return [index for index in indices if extents[index] != 1] or indices[-1:]
+
+
 class _Flattener:
     def __init__(self, contraction: Contraction, in_kernel: bool, may_overlap: bool) -> None:
         self.result, self.extents = Flattened(contraction), contraction.extents
@@ -49,15 +77,11 @@ class _Flattener:
         apart = scalars | contraction.lookups
         self.tensors = {role: tensor for role, tensor in contraction.tensors.items() if role not in apart}
         self._counted = contraction.epilogue.counted_indices if contraction.epilogue else set()
-        a, b, y = (set(self.tensors[role].own_indices) for role in "aby")
-        kept = y | set(contraction.looked_up)
+        kept = {*contraction.y.own_indices, *contraction.looked_up}
         summed = [index for role in "ab" for index in self.tensors[role].own_indices if index not in kept]
-        self.groups = {"k": self._without_units(list(dict.fromkeys(summed)))}
+        self.groups = {"k": _without_units(list(dict.fromkeys(summed)), self.extents)}
         self._copy_what_must_be(in_kernel, may_overlap)
-        picking = {index for array in contraction.picks.values() for index in array.own_indices}  # these stay batch
-        for side, own, triangle in zip("mn", (a - b - picking, b - a - picking), contraction.triangles, strict=True):
-            own = own & {SQUARE} if triangle else own
-            self.groups[side] = self._longest_run(side, [i for i in contraction.y.own_indices if i in own])
+        self.groups |= {side: _side_indices(contraction, self.tensors, side) for side in "mn"}
         if contraction.groups:
             self.groups["m"] = [contraction.groups.rows]
         inside = {index for group in self.groups.values() for index in group}
@@ -98,21 +122,6 @@ class _Flattener:
         return epilogue.substituted(
             {position(index).name: (places | self.batch).get(index, 0) for index in self._counted}
         )
-
-    # ---- which indices make up M, N and K
-
-    def _without_units(self, indices: list[str]) -> list[str]:
-        return [index for index in indices if self.extents[index] != 1] or indices[-1:]
-
-    def _longest_run(self, side: str, indices: list[str]) -> list[str]:
-        """The last indices that every operand steps through as one. The others count as batch."""
-        tensors = [tensor for role, tensor in self.tensors.items() if side in _SIDES.get(role, "mn")]
-        indices = self._without_units(indices)
-        while indices[1:] and (
-            self._counted & set(indices) or not all(tensor.runs_as_one(indices, self.extents) for tensor in tensors)
-        ):
-            indices = indices[1:]
-        return indices
 
     def _requirements(self, contraction: Contraction) -> Iterator[Requirement]:
         """Those that the matrices' shapes do not show."""
@@ -196,8 +205,7 @@ class _Flattener:
     def _view(self, tensor: Tensor, batch: list[str], groups: list[list[str]]) -> Tensor:
         groups = [*([index] for index in batch), *groups]
         shape = [
-            sympy.Mul(*(tensor.extent(i) if i in tensor.modes else self.extents[i] for i in group))
-            for group in groups
+            sympy.Mul(*(tensor.extent(i) if i in tensor.modes else self.extents[i] for i in group)) for group in groups
         ]
         strides = [tensor.stride(group[-1]) if group else sympy.S.One for group in groups]
         span, storage = TensorLayout(shape, strides).span, tensor.desc.storage

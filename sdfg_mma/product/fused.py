@@ -136,7 +136,9 @@ class FusedNode(SavedByPublicName):
         tensor = dataclasses.replace(tensor, indices=tuple(record["indices"]), late=record["late"])
         if (affine := record.get("affine")) is None:
             return tensor
-        if not all(provably_equal(self.terms[n], own) for n, own in zip(affine["strides"], tensor.desc.strides, strict=True)):
+        if not all(
+            provably_equal(self.terms[n], own) for n, own in zip(affine["strides"], tensor.desc.strides, strict=True)
+        ):
             raise UnsupportedProduct(f"{tensor.name} had other strides when it was fused; keep them")
         modes = (Mode(index, exact(self.terms[n]), exact(self.terms[step])) for index, n, step in affine["modes"])
         return tensor.with_modes(modes, self.terms[affine["offset"]])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import dace
 import sympy
 
+from sdfg_mma.arch.types import is_integer
 from sdfg_mma.graph.extents import symbols_of
 from sdfg_mma.product.elementwise import Elementwise, Reduction
 from sdfg_mma.product.tensor import Parts, Tensor
@@ -55,6 +56,16 @@ class Nest:
         return found
 
     @property
+    def rounding_types(self) -> list[dace.typeclass]:
+        """Of the reductions whose results depend on their order."""
+        types = (self.program.types[step.target] for step in self.program.reductions if step.code in ("sum", "prod"))
+        return [dtype for dtype in types if not is_integer(dtype)]
+
+    @property
+    def has_tables(self) -> bool:
+        return any(tensor.is_table for tensor in self.sources)
+
+    @property
     def symbols(self) -> dict[str, dace.typeclass]:
         sizes = (size for tensor in self.program.operands.values() for size in tensor.sizes)
         return symbols_of([*sizes, *self.extents.values()]) | self.program.symbols
@@ -70,6 +81,13 @@ class Nest:
     def can_join(self, indices: list[str]) -> bool:
         """Whether a single index could stand for these, the last of which is the fastest."""
         if self.program.counted_indices & set(indices) or len({index in self.reduced for index in indices}) > 1:
+            return False
+        runs = (
+            step.over[start : start + len(indices)]
+            for step in self.program.reductions[:1]
+            for start in range(len(step.over))
+        )
+        if self.has_tables or (indices[0] in self.reduced and tuple(indices) not in runs):
             return False
         return all(tensor.runs_as_one(indices, self.extents) for tensor in self.program.operands.values())
 

@@ -90,7 +90,9 @@ class Tensor:
             return {mode.index: mode for mode in self.affine.modes}
         steps = [step * exact(stride) for (_, _, step), stride in zip(self.ranges, self.desc.strides, strict=True)]
         return {
-            index: Mode(index, self.lengths[self.indices.index(index)], sympy.Add(*(steps[n] for n in self.axes(index))))
+            index: Mode(
+                index, self.lengths[self.indices.index(index)], sympy.Add(*(steps[n] for n in self.axes(index)))
+            )
             for index in self.own_indices
         }
 
@@ -112,7 +114,7 @@ class Tensor:
 
     @property
     def is_table(self) -> bool:
-        """Whether a tasklet gets all of it, and picks the elements itself."""
+        """Whether a tasklet gets whole dimensions of it, and picks the elements itself."""
         along = zip(self.indices, self.lengths, strict=True)
         return not self.affine and any(index is None and length != 1 for index, length in along)
 
@@ -144,6 +146,11 @@ class Tensor:
             shift = sum(mode.stride * values.get(mode.index, 0) for mode in self.affine.modes)
             place[list(self.desc.strides).index(1)] += self.affine.offset + shift
         return tuple(place)
+
+    def region(self, values: dict[str, Extent]) -> list[tuple[sympy.Expr, ...]]:
+        """What is left of a table for given values of its indices."""
+        along = zip(self.position(values), self.indices, self.ranges, strict=True)
+        return [(at, at, sympy.S.One) if index else whole for at, index, whole in along]
 
     def element(self, values: dict[str, Extent]) -> dace.Memlet:
         return dace.Memlet(data=self.name, subset=point(self.position(values)))
@@ -201,7 +208,9 @@ class Tensor:
             return self.indices == other.indices and self.covers_the_same(other)
         if self.name != other.name or self.modes.keys() != other.modes.keys() or self.is_table or other.is_table:
             return False
-        sizes = (pair for index, own in self.modes.items() for pair in zip(own[1:], other.modes[index][1:], strict=True))
+        sizes = (
+            pair for index, own in self.modes.items() for pair in zip(own[1:], other.modes[index][1:], strict=True)
+        )
         return all(provably_equal(*pair) for pair in ((self.start, other.start), *sizes))
 
     def axes_of_slice(self, view: data.Data) -> list[int | None] | None:

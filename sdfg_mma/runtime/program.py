@@ -162,9 +162,7 @@ def _as_a_guest(call: Callable[[], Any], bound: Arguments) -> Callable[[], Any]:
 
 
 def wanted_arch(sdfg: dace.SDFG, arch: ArchLike) -> GpuArch | None:
-    expanded_for = [
-        GpuArch.from_json(node.arch) for node, _ in sdfg.all_nodes_recursive() if isinstance(node, Heading)
-    ]
+    expanded_for = [GpuArch.from_json(node.arch) for node, _ in sdfg.all_nodes_recursive() if isinstance(node, Heading)]
     newest = max(expanded_for, key=lambda gpu: gpu.compute_capability, default=None)
     if arch is None:
         return newest
