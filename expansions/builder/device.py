@@ -136,7 +136,8 @@ class DeviceBuilder(FragmentBlocks):
     # ---- waiting
 
     def synchronize(self, among: Among, *, relaxed: bool = False) -> None:
-        self.append(Synchronize(f"synchronize_{among}", among=among, relaxed=relaxed, instruction=self._wave))
+        wave = self._wave or ""  # a kernel without a product has only warps
+        self.append(Synchronize(f"synchronize_{among}", among=among, relaxed=relaxed, instruction=wave))
 
     def await_previous_kernel(self) -> None:
         """Lets the kernel start early, where the GPU can. Global memory is off limits until here."""

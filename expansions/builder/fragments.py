@@ -20,11 +20,13 @@ from sdfg_mma.nodes import (
     FragmentLaneSum,
     FragmentLoad,
     FragmentMma,
+    FragmentPrepare,
     FragmentReceive,
     FragmentScale,
     FragmentSend,
     FragmentStore,
     FragmentTranspose,
+    StripReduction,
 )
 from sdfg_mma.nodes.block import Site
 from sdfg_mma.nodes.fragments import REGISTERS, Fragments
@@ -67,6 +69,20 @@ class FragmentBlocks(GraphBuilder):
 
     def convert(self, label: str, source: Fragments, result: Fragments) -> None:
         self.append(FragmentConvert(label, **_of(source)), _fragments=source, _result=result)
+
+    def prepare(
+        self,
+        values: Fragments,
+        result: Fragments,
+        extents: tuple[Extent, ...],
+        *,
+        plane: int | None,
+        component: int | None,
+    ) -> None:
+        block = FragmentPrepare(
+            f"prepare_{result.role}", extents=extents, plane=plane, component=component, **_of(result)
+        )
+        self.append(block, _fragments=values, _result=result)
 
     def transpose(self, source: Fragments, result: Fragments) -> None:
         self.append(FragmentTranspose("transpose", **_of(result)), _fragments=source, _result=result)
@@ -111,15 +127,29 @@ class FragmentBlocks(GraphBuilder):
         in_vectors: bool = False,
         interleaved: bool = False,
         wide: bool = False,
+        as_stored: bool = False,
     ) -> None:
         block = FragmentLoad(f"load_{fragments.role}", plane=plane, component=component, **_of(fragments))
         block.in_vectors, block.interleaved, block.wide = in_vectors, interleaved, wide
+        block.as_stored = as_stored
         self._transfer(block, fragments, window)
 
     def store(
-        self, label: str, fragments: Fragments, window: Matrix, *, in_pairs: bool = False, wide: bool = False
+        self,
+        label: str,
+        fragments: Fragments,
+        window: Matrix,
+        *,
+        in_pairs: bool = False,
+        in_vectors: bool = False,
+        wide: bool = False,
     ) -> None:
-        self._transfer(FragmentStore(label, in_pairs=in_pairs, wide=wide, **_of(fragments)), fragments, window)
+        block = FragmentStore(label, in_pairs=in_pairs, in_vectors=in_vectors, wide=wide, **_of(fragments))
+        self._transfer(block, fragments, window)
+
+    def store_strips(self, kind: str, axis: int, fragments: Fragments, window: Matrix, count: Extent) -> None:
+        block = StripReduction(f"{kind}_of_strips", kind=kind, axis=axis, count=count, **_of(fragments))
+        self.append(block, _fragments=fragments, _matrix=window)
 
     def send(self, fragments: Fragments, inbox: dace.Memlet, receiver: Extent) -> None:
         self.append(FragmentSend("send_Y", receiver=receiver, **_of(fragments)), _fragments=fragments, _inbox=inbox)

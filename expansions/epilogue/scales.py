@@ -8,6 +8,7 @@ from sdfg_mma.expansions.accumulators.base import WaveTile
 from sdfg_mma.expansions.accumulators.scalar import multiply_plainly
 from sdfg_mma.expansions.builder.device import DeviceBuilder
 from sdfg_mma.expansions.epilogue.base import Epilogue
+from sdfg_mma.expansions.pipelines.prologue import load_operand
 from sdfg_mma.expansions.schedulers.work import WorkTile
 from sdfg_mma.planning.plan import Plan
 
@@ -48,6 +49,6 @@ class ApplyScales(Epilogue):
         row, column = work.row + tile.offset[0], work.column + tile.offset[1]
         g.zero(sums)
         with g.loop("depth", *work.k_elements, unroll=1) as k:
-            g.load(a, plan.window("A", (row, k), a.shape))
-            g.load(b, plan.window("B", (k, column), b.shape))
+            load_operand(g, [a], plan.window("A", (row, k), a.shape))
+            load_operand(g, [b], plan.window("B", (k, column), b.shape))
             multiply_plainly(g, plan.product, sums, (a, b), (row, column), k)

@@ -19,6 +19,7 @@ from sdfg_mma.expansions.schedulers.work import WorkTile
 from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.product.matrix import Matrix
+from sdfg_mma.product.product import Product
 
 
 class DirectStore(Epilogue):
@@ -29,6 +30,8 @@ class DirectStore(Epilogue):
 
     def store(self, tile: WaveTile, work: WorkTile) -> None:
         finisher = self._finisher
+        if finisher.product.strip_axes:
+            return finisher.finish_and_store(tile, work)
         window = work.window(finisher.product.y, tile.offset, tile.shape)
         finisher.g.store("store_Y", finisher.finish(tile, work), window, wide=self._wide)
 
@@ -41,10 +44,11 @@ class Subtile(NamedTuple):
     grid: tuple[int, int]  # of such parts in the wave's tile
 
     @classmethod
-    def of(cls, tiling: MmaTiling, y: Matrix) -> "Subtile | None":
+    def of(cls, tiling: MmaTiling, product: Product) -> "Subtile | None":
         """Whole fragments, in lines as wide as a swizzle if possible. None if those would not fill a sector."""
-        if "staging" not in tiling.shared_memory:
+        if "staging" not in tiling.shared_memory or product.strip_axes:
             return None
+        y = product.y
         wave, fragment, axis = tiling.wave_shape, tiling.instruction.y.shape, y.layout.contiguous_axis
         width = math.gcd(wave[axis], max(fragment[axis], WIDEST_SWIZZLE // y.dtype.bytes))
         if (line_bytes := width * y.dtype.bytes) < SECTOR_BYTES:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 
 import dace
@@ -16,6 +17,7 @@ from sdfg_mma.expansions.epilogue.split_k import Slices
 from sdfg_mma.expansions.host.check import Provenance, product_check
 from sdfg_mma.expansions.host.packing import Sources
 from sdfg_mma.expansions.kernels.direct import compute_directly, launch_direct, launch_without_product
+from sdfg_mma.expansions.kernels.in_load import launch_in_load
 from sdfg_mma.expansions.kernels.parts import Workspace, scheduler_for
 from sdfg_mma.expansions.kernels.pipelined import launch_pipelined
 from sdfg_mma.expansions.kernels.split_k_reduce import launch_split_k_reduce
@@ -24,6 +26,7 @@ from sdfg_mma.expansions.kernels.vector import launch_vector
 from sdfg_mma.expansions.kernels.warp_specialized import launch_warp_specialized
 from sdfg_mma.graph.extents import Extent, is_zero
 from sdfg_mma.planning.dispatch import Dispatch
+from sdfg_mma.planning.in_load import staged_source
 from sdfg_mma.planning.plan import Plan
 from sdfg_mma.planning.split_k import slice_axis, slice_shape
 from sdfg_mma.product.matrix import Matrix
@@ -82,15 +85,15 @@ def _launch_product(host: HostBuilder, dispatch: Dispatch, workspace: Workspace)
         workspace = dataclasses.replace(workspace, slices=slices)
         slices_to_add = host.assign(host.variable("slices_to_add"), count)
 
-    staged = {number: plan for number, plan in enumerate(dispatch.plans) if plan.tiling.is_staged}
-    others = {number: plan for number, plan in enumerate(dispatch.plans) if not plan.tiling.is_staged}
-    with _launch_one_of(host, variant, others, workspace, is_exhaustive=not staged):
+    staged = {number: plan for number, plan in enumerate(dispatch.plans) if plan.may_read_packed}
+    others = {number: plan for number, plan in enumerate(dispatch.plans) if not plan.may_read_packed}
+    with _launch_one_of(host, dispatch, variant, others, workspace, is_exhaustive=not staged):
         if staged:
             # The slices that a user's own tiling asks for do not count against the allowance.
             sources = Sources(host, dispatch, claimed_bytes if dispatch.variants.rule else 0)
             with host.branch("staged", sources.usable):
                 prepared = dataclasses.replace(workspace, sources=sources.prepare())
-                with _launch_one_of(host, variant, staged, prepared, is_exhaustive=True):
+                with _launch_one_of(host, dispatch, variant, staged, prepared, is_exhaustive=True):
                     pass
             if sources.usable is not sympy.true:
                 with host.otherwise("direct"):
@@ -131,17 +134,34 @@ def _claim_slices(host: HostBuilder, plan: Plan, count: Extent) -> tuple[Slices,
 
 @contextlib.contextmanager
 def _launch_one_of(
-    host: HostBuilder, variant: Extent, plans: dict[int, Plan], workspace: Workspace, *, is_exhaustive: bool
+    host: HostBuilder,
+    dispatch: Dispatch,
+    variant: Extent,
+    plans: dict[int, Plan],
+    workspace: Workspace,
+    *,
+    is_exhaustive: bool,
 ) -> Iterator[None]:
     """Appends a branch for each plan. The body runs if none was taken."""
     with contextlib.ExitStack() as otherwise:
         for place, (number, plan) in enumerate(plans.items(), 1):
             is_last = is_exhaustive and place == len(plans)
             with host.branch(f"variant_{number}", is_last or sympy.Eq(variant, number)):
-                _launch(host, plan, workspace)
+                if plan.computes_in_load:
+                    _launch_in_load(host, plan, dispatch.fallback, workspace)
+                else:
+                    _launch(host, plan, workspace)
             if not is_last:
                 otherwise.enter_context(host.otherwise("other_variants"))
         yield
+
+
+def _launch_in_load(host: HostBuilder, plan: Plan, fallback: Plan, workspace: Workspace) -> None:
+    aligned = math.prod(host.aligned(role, staged_source(plan.product.operand(role))) for role in "AB")
+    with host.branch("in_load", sympy.Ne(aligned, 0)):
+        launch_in_load(host, plan, workspace)
+    with host.otherwise("direct"):
+        _launch(host, fallback, workspace)
 
 
 def _launch(host: HostBuilder, plan: Plan, workspace: Workspace) -> None:

@@ -20,7 +20,7 @@ from sdfg_mma.expansions.builder.kernel import KernelBuilder
 from sdfg_mma.expansions.epilogue.scales import ApplyScales
 from sdfg_mma.expansions.epilogue.stores import DirectStore
 from sdfg_mma.expansions.kernels.parts import finisher_for
-from sdfg_mma.expansions.pipelines.direct import load_and_split
+from sdfg_mma.expansions.pipelines.prologue import load_operand
 from sdfg_mma.expansions.schedulers.raster import RasterScheduler
 from sdfg_mma.graph.extents import Extent, exact
 from sdfg_mma.nodes.fragments import Fragments
@@ -166,7 +166,7 @@ class _ChainKernel:
 
     def _split_fragments(self, plan: Plan, role: str, grid: tuple[int, int], origin: Pair) -> Sequence[Fragments]:
         planes = self._registers(plan, role, grid)
-        load_and_split(self.g, planes, plan.window(role, origin, planes[0].shape), plan.tiling.instruction.components)
+        load_operand(self.g, planes, plan.window(role, origin, planes[0].shape), plan.tiling.instruction.components)
         return planes
 
     def _registers(self, plan: Plan, role: str, grid: tuple[int, int]) -> list[Fragments]:

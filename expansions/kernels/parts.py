@@ -84,7 +84,7 @@ def finisher_for(g: DeviceBuilder, plan: Plan) -> Finisher:
 
 def store_by_threads(g: DeviceBuilder, plan: Plan, wave: Extent) -> Epilogue:
     """For a staged loop: through shared memory, unless its lines would be too short."""
-    finisher, subtile = finisher_for(g, plan), Subtile.of(plan.tiling, plan.product.y)
+    finisher, subtile = finisher_for(g, plan), Subtile.of(plan.tiling, plan.product)
     return StagedStore(finisher, plan.tiling, subtile, wave) if subtile else DirectStore(finisher, wide=True)
 
 

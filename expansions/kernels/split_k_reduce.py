@@ -14,6 +14,7 @@ from sdfg_mma.expansions.epilogue.stores import DirectStore
 from sdfg_mma.expansions.schedulers.raster import RasterScheduler
 from sdfg_mma.planning.split_k import slice_axis
 from sdfg_mma.planning.tile_space import TileSpace
+from sdfg_mma.product.elementwise import STRIP
 from sdfg_mma.product.product import Product
 
 _LINES, _WARPS, _LOADS_IN_FLIGHT = 4, 8, 4  # a tile is that many lines, each a warp wide
@@ -23,7 +24,8 @@ def launch_split_k_reduce(host: HostBuilder, arch: GpuArch, product: Product, sl
     along_rows = slice_axis(product) == 1
     layout = streaming(slices.sums.dtype, "B" if along_rows else "A", "across", 1, WARP)  # a lane for each element
     g = KernelBuilder(host, "split_k_reduce", arch, layout)
-    sums = g.fragments("accumulators", layout, "Y", (_LINES, 1) if along_rows else (1, _LINES))
+    lines = STRIP if 1 - slice_axis(product) in product.strip_axes else _LINES
+    sums = g.fragments("accumulators", layout, "Y", (lines, 1) if along_rows else (1, lines))
     addend = g.fragments_like("slice_sums", sums)
     extents = product.m, product.n, product.k
     scheduler = RasterScheduler(TileSpace(extents=extents, block_shape=sums.shape, batch=product.batch))
@@ -34,7 +36,7 @@ def launch_split_k_reduce(host: HostBuilder, arch: GpuArch, product: Product, sl
     with scheduler.tiles(g) as work:
         g.zero(sums)
         with g.loop("k_slice", wave, slices.count, _WARPS, unroll=_LOADS_IN_FLIGHT) as number:
-            unpadded = dataclasses.replace(slices.at(number), shape=product.y.shape)
+            unpadded = dataclasses.replace(slices.at(number), shape=product.result_shape)
             g.load(addend, work.window(unpadded, (0, 0), sums.shape))
             g.add_into(sums, addend)
         with summed_over_block(g, sums, wave, _WARPS):

@@ -10,16 +10,17 @@ from sdfg_mma.expansions.builder.device import DeviceBuilder
 from sdfg_mma.expansions.builder.host import HostBuilder
 from sdfg_mma.expansions.epilogue.stores import DirectStore
 from sdfg_mma.expansions.kernels.parts import Workspace, finisher_for, new_kernel, or_slice, scheduler_for
+from sdfg_mma.expansions.pipelines.prologue import load_operand
 from sdfg_mma.expansions.schedulers.work import WorkTile
 from sdfg_mma.graph.extents import Extent
-from sdfg_mma.planning.alignment import Aligned, alignment
+from sdfg_mma.planning.alignment import vector_sources
 from sdfg_mma.planning.plan import Plan
 
 
 def launch_vector(host: HostBuilder, plan: Plan, workspace: Workspace) -> None:
     g, product, tiling = new_kernel(host, plan), plan.product, plan.tiling
     in_vectors = [role for role in "AB" if _has_vectors(plan, role)]
-    aligned = math.prod(host.aligned(role, product.operand(role)) for role in in_vectors)
+    aligned = math.prod(host.aligned(role, one) for role in in_vectors for one in vector_sources(product.operand(role)))
     scheduler, accumulator = scheduler_for(plan, workspace), _SpanAccumulator(g, plan)
     epilogue = or_slice(g, workspace, lambda: DirectStore(finisher_for(g, plan)))
     wave, (rows, columns) = g.wave_of_thread(), tiling.wave_shape
@@ -53,9 +54,9 @@ class _SpanAccumulator(Accumulator):
             for fragments, origin in ((a, (work.row, depth)), (b, (depth, work.column))):
                 if fragments.role in in_vectors:
                     window = plan.product.operand(fragments.role).window(origin, fragments.shape)
-                    g.load(fragments, window, in_vectors=True)
+                    load_operand(g, [fragments], window, in_vectors=True)
                 else:
-                    g.load(fragments, plan.window(fragments.role, origin, fragments.shape))
+                    load_operand(g, [fragments], plan.window(fragments.role, origin, fragments.shape))
             multiply_plainly(g, plan.product, self.sums, (a, b), work.origin, depth, k_block)
 
 
@@ -71,4 +72,4 @@ def _has_vectors(plan: Plan, role: str) -> bool:
     if not plan.space.may_fill(k=_span(plan), **{"mn"[side]: tiling.wave_shape[side]}):
         return False
     run = tiling.instruction.layout(role).run_length(matrix.layout.contiguous_axis)
-    return run > 1 and alignment(matrix) != Aligned.NEVER
+    return run > 1 and bool(vector_sources(matrix))

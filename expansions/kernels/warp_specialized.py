@@ -93,7 +93,7 @@ def _epilogue(g: KernelBuilder, plan: Plan, workspace: Workspace, wave: Extent) 
 
 def _result_store(g: KernelBuilder, plan: Plan, wave: Extent) -> Epilogue:
     y = plan.product.y
-    subtile = Subtile.of(plan.tiling, y)
+    subtile = Subtile.of(plan.tiling, plan.product)
     if subtile is None or not _tma_may_store(plan):
         return store_by_threads(g, plan, wave)
     tensor_map = g.host.encode_tensor_map("Y", y, subtile.shape, subtile.swizzle)

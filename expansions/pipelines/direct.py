@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.expansions.builder.device import DeviceBuilder
+from sdfg_mma.expansions.pipelines.prologue import load_operand
 from sdfg_mma.expansions.schedulers.work import WorkTile
 from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes.fragments import Fragments
@@ -35,7 +36,7 @@ class _DirectStage:
         pipeline = self.pipeline
         row, column = operand_origin(self.work, K_AXES[name], pipeline.k_depth * self.k_block)
         window = pipeline.windows(name, (row + offset[0], column + offset[1]), planes[0].shape)
-        load_and_split(pipeline.g, planes, window, pipeline.components)
+        load_operand(pipeline.g, planes, window, pipeline.components)
 
     def release(self) -> None:
         pass
@@ -44,11 +45,3 @@ class _DirectStage:
 def operand_origin(work: WorkTile, k_axis: int, depth: Extent) -> Pair:
     """Where a tile's K block starts in an operand."""
     return (work.row, depth) if k_axis else (depth, work.column)
-
-
-def load_and_split(g: DeviceBuilder, planes: Sequence[Fragments], window: Matrix, components: int) -> None:
-    """Each plane gets one bfloat16 term of one component of the values."""
-    terms = len(planes) // components
-    for number, fragments in enumerate(planes):
-        component, term = divmod(number, terms)
-        g.load(fragments, window, plane=term if terms > 1 else None, component=component if components > 1 else None)

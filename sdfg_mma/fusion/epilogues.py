@@ -29,7 +29,7 @@ def fuse_epilogue(flow: Flow, product: ProductStatement) -> bool:
 def _neighbours(flow: Flow, product: ProductStatement) -> list[MapStatement]:
     """Those that use its results, and those that only prepare an operand of its epilogue."""
     found, epilogue = [], product.work.epilogue
-    for reader in (reader for result in product.results for reader in flow.graph.succ[result.access]):
+    for reader in (reader for result in product.work.whole_results for reader in flow.graph.succ[result.access]):
         if isinstance(reader, MapStatement):
             found.append(reader)
         elif reader in flow.unread:
@@ -44,9 +44,7 @@ def _try(flow: Flow, product: ProductStatement, neighbour: MapStatement) -> bool
     try:
         follows = any(flow.graph.has_edge(result.access, neighbour) for result in product.results)
         work = (_with_consumer if follows else _with_producer)(flow, product, neighbour)
-        if clash := clash_in(product.work) or clash_in(work):
-            raise Unfusable(f"the product would overwrite {clash.name} while it still needs that")
-        _check_tiles(product.work, work)
+        check_epilogue(product.work, work)
     except Unfusable as refusal:
         product.refusals[neighbour] = f"{neighbour.label} stays apart, since {refusal}"
         return False
@@ -62,18 +60,18 @@ def _try(flow: Flow, product: ProductStatement, neighbour: MapStatement) -> bool
 
 def _with_consumer(flow: Flow, product: ProductStatement, consumer: MapStatement) -> Contraction:
     check_adjacent(flow, product, consumer)
-    work, nest = _aligned(product.work, consumer.nest)
+    work, nest = aligned_with(product.work, consumer.nest)
     epilogue = work.epilogue or Elementwise.storing(work.y)
     if nest.reduced or any(sorted(result.own_indices) != sorted(work.y.own_indices) for result in nest.results):
         raise Unfusable("it sums over the product")
     return work.with_epilogue(in_sequence(flow, product, epilogue, consumer, nest.program))
 
 
-def _aligned(work: Contraction, nest: Nest) -> tuple[Contraction, Nest]:
+def aligned_with(work: Contraction, nest: Nest) -> tuple[Contraction, Nest]:
     """In the same indices. A reshape of the result splits those of the product."""
     names = new_indices({*work.extents, *nest.extents})
     nest = nest.split({index: [(next(names), extent)] for index, extent in nest.extents.items()})
-    pairs = [(result, source) for source in nest.sources for result in work.results if source.name == result.name]
+    pairs = [(result, source) for source in nest.sources for result in work.whole_results if source.name == result.name]
     if not any(result.covers_the_same(source) for result, source in pairs):
         raise Unfusable("it reads only a part of the product")
     found = (common_parts(result, source, names) for result, source in pairs)
@@ -88,8 +86,10 @@ def _aligned(work: Contraction, nest: Nest) -> tuple[Contraction, Nest]:
 
 
 def _check_split(work: Contraction, parts: Parts) -> None:
-    if any(len(own) > 1 for own in parts.values()) and (any(work.triangles) or work.lookups):
-        raise Unfusable("it reshapes a product with a triangle or groups")
+    if any(len(own) > 1 for own in parts.values()) and any(
+        [*work.triangles, *work.prologues, work.epilogue and work.epilogue.reductions]
+    ):
+        raise Unfusable("it reshapes a product with a triangle, a prologue or a reduction")
 
 
 def _check_operands(program: Elementwise) -> None:
@@ -121,8 +121,10 @@ def _with_producer(flow: Flow, product: ProductStatement, producer: MapStatement
     )
 
 
-def _check_tiles(before: Contraction, after: Contraction) -> None:
-    """Indices that some operand does not step through as one become a batch, whose matrices are smaller."""
+def check_epilogue(before: Contraction, after: Contraction) -> None:
+    if clash := clash_in(before) or clash_in(after):
+        raise Unfusable(f"the product would overwrite {clash.name} while it still needs that")
+    # Indices that some operand does not step through as one become a batch, whose matrices are smaller.
     for old, new in zip(matrix_sides(before), matrix_sides(after), strict=True):
         if new.is_number and new < _SHORTEST_SIDE and not provably_equal(old, new):
             raise Unfusable(f"the product would fall into matrices with a side of {new}")

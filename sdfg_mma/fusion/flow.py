@@ -171,9 +171,19 @@ class Flow:
             [(second, later, kind) for _, later, kind in graph.out_edges(first, data=True) if later is not second]
         )
         self.remove(first, second)
-        second.program, second.extents, second.fused, second.label = nest.program, nest.extents, nest.fused, nest.label
-        second.changed = True
-        self._settle(second, before)
+        self._rewrite(second, nest, before)
+
+    def divide(self, product: ProductStatement, work: Contraction, consumer: MapStatement, rest: Nest) -> None:
+        """A product takes over the first part of a consumer's work."""
+        before = {source.access for source in consumer.sources}
+        self.graph.remove_edges_from([(result.access, consumer) for result in product.results])
+        self.update(product, work)
+        self._rewrite(consumer, rest, before & self.graph.nodes.keys())
+
+    def _rewrite(self, statement: MapStatement, nest: Nest, before: set[nodes.AccessNode]) -> None:
+        statement.program, statement.extents, statement.fused = nest.program, nest.extents, nest.fused
+        statement.label, statement.changed = nest.label, True
+        self._settle(statement, before)
 
     def _settle(self, statement: Statement, before: set[nodes.AccessNode]) -> None:
         """Connects it anew. Of the access nodes that it no longer uses, those that it wrote vanish."""

@@ -3,12 +3,13 @@
 import collections
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import dace
 from dace import nodes
 from dace.sdfg.state import LoopRegion
 
+from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.errors import MmaError
 from sdfg_mma.fusion.batches import Batching, check_nothing_leaks
 from sdfg_mma.fusion.bodies import chain_of_loop, chain_of_map
@@ -30,11 +31,19 @@ Notes = dict[Any, list[str]]
 _GLOBAL = dace.StorageType.GPU_Global
 
 
-def fuse(sdfg: dace.SDFG, batching: Callable[[Chain], Batching], *, everything_moves: bool) -> Notes:
+class Policy(NamedTuple):
+    """What fusion has to know of the options and of the passes after it."""
+
+    batching: Callable[[Chain], Batching]
+    arch: GpuArch | None  # None if the products cannot choose their tilings
+    everything_moves: bool  # to the GPU
+
+
+def fuse(sdfg: dace.SDFG, policy: Policy) -> Notes:
     """In place. Returns why something stays apart from each node or loop, where it does."""
     notes: Notes = collections.defaultdict(list)
     for graph in list(host_graphs(sdfg))[::-1]:
-        _Fusion(graph, batching, notes, everything_moves).run()
+        _Fusion(graph, policy, notes).run()
     sdfg.reset_cfg_list()
     return notes
 
@@ -70,11 +79,10 @@ def _is_expansion(node: nodes.NestedSDFG) -> bool:
 
 
 class _Fusion:
-    def __init__(
-        self, sdfg: dace.SDFG, batching: Callable[[Chain], Batching], notes: Notes, everything_moves: bool
-    ) -> None:
-        self._sdfg, self._batching, self.notes, self._uses = sdfg, batching, notes, Uses(sdfg)
-        self._placement = Placement(self._uses, everything_moves=everything_moves)
+    def __init__(self, sdfg: dace.SDFG, policy: Policy, notes: Notes) -> None:
+        self._sdfg, self._policy, self._batching, self.notes = sdfg, policy, policy.batching, notes
+        self._uses = Uses(sdfg)
+        self._placement = Placement(self._uses, everything_moves=policy.everything_moves)
         self._free_symbols = functools.cache(lambda block: block.free_symbols)
 
     def run(self) -> None:
@@ -88,7 +96,7 @@ class _Fusion:
         join_states(sdfg, uses, everything=on_gpu)
         for state in sdfg.states():
             flow = Flow(Scope(state, uses).general(), placement=self._placement)
-            fuse_statements(flow)
+            fuse_statements(flow, self._policy.arch)
             for node, reason in flow.unread.items():
                 self.notes[node].append(reason)
             for statement, node in _commit(flow).items():

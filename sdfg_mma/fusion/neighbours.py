@@ -1,9 +1,12 @@
 """The order in which a scope's statements take in their neighbours."""
 
+from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.fusion.epilogues import fuse_epilogue
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.merging import merge_siblings, merge_with_producers
+from sdfg_mma.fusion.operands import fuse_operands
 from sdfg_mma.fusion.prologues import fuse_prologue
+from sdfg_mma.fusion.strips import fuse_reductions
 
 
 def fuse_neighbours(flow: Flow) -> bool:
@@ -17,12 +20,18 @@ def fuse_neighbours(flow: Flow) -> bool:
         rounds += 1
 
 
-def fuse_statements(flow: Flow) -> None:
-    """What the products leave merges into as few kernels as it can, and they are offered those again."""
-    fuse_neighbours(flow)
+def fuse_statements(flow: Flow, arch: GpuArch | None) -> None:
+    """What the products leave merges into as few kernels as it can, and they are offered those again.
+
+    Reductions and computed operands bind a product to some tilings, so they move only if it may choose one for `arch`.
+    """
+    rounds = [fuse_neighbours, merge_with_producers]
+    if arch is not None:
+        rounds.append(lambda _: any([fuse_reductions(flow, product) for product in flow.products]))
+        rounds.append(lambda _: any([fuse_operands(flow, product, arch) for product in flow.products]))
+    rounds.append(merge_siblings)
     while True:
         for product in flow.products:
             product.refusals.clear()  # the last round changes nothing, so its reasons hold
-        moved = [merge_with_producers(flow), fuse_neighbours(flow)]
-        if not any(moved) and not merge_siblings(flow):
+        if not any(step(flow) for step in rounds):
             return

@@ -25,7 +25,7 @@ def fuse_prologue(flow: Flow, product: ProductStatement, *, only_moves: bool = F
     folded = 0
     for role in "ab":
         while (producer := flow.producer_of(operand := product.work.tensors[role], product)) is not None:
-            if only_moves and producer.program.steps:
+            if (only_moves and producer.program.steps) or product.work.prologues["ab".index(role)]:
                 break
             try:
                 work = _folded(flow, product, role, producer)
@@ -65,7 +65,7 @@ def _folded(flow: Flow, product: ProductStatement, role: str, producer: MapState
         raise Unfusable(f"it scales a {work.triangles[side]} matrix; pass alpha instead")
     if any(flags[id(scalar)] for scalar in scalars):
         raise Unfusable("it conjugates a complex factor")
-    is_wide = can_leave_range(source.dtype, work.tensors["ba"[side]].dtype)
+    is_wide = can_leave_range(source.dtype, work.operand_types[1 - side])
     if scalars and is_wide:
         raise Unfusable(f"its factor {scalars[0].name} is no argument of the program, and the sums might overflow")
     # A kernel scales an operand before it conjugates it.

@@ -20,6 +20,7 @@ from sdfg_mma.nodes.barriers import (
 from sdfg_mma.nodes.block import Block
 from sdfg_mma.nodes.cluster import FragmentReceive, FragmentSend
 from sdfg_mma.nodes.fragment_memory import FragmentLoad, FragmentStore
+from sdfg_mma.nodes.fused import FragmentPrepare, StripReduction
 from sdfg_mma.nodes.headings import MapHeading, ProductCheck
 from sdfg_mma.nodes.host import (
     AlignmentTest,
@@ -65,6 +66,7 @@ __all__ = [
     "FragmentLaneSum",
     "FragmentLoad",
     "FragmentMma",
+    "FragmentPrepare",
     "FragmentReceive",
     "FragmentScale",
     "FragmentSend",
@@ -86,6 +88,7 @@ __all__ = [
     "RunStore",
     "SetRegisters",
     "SmCount",
+    "StripReduction",
     "Symm",
     "Symv",
     "Synchronize",

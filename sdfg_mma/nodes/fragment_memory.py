@@ -87,6 +87,16 @@ class _FragmentTransfer(FragmentBlock, MatrixBlock):
         return unrolled(VALUE, fragments.values, declare_position(*position), statement)
 
 
+def split_into_plane(fragments: Fragments, connector: str, plane: int, position: str, element: str) -> str:
+    """Fills fragments with one bfloat16 term of each element, which may use the position that is declared for it."""
+    whole = unrolled(VALUE, fragments.values, position, f"_whole[{VALUE}] = sdfg_mma::convert<float>({element});")
+    pair = f"sdfg_mma::planes(_whole[{2 * _RUN}], _whole[{2 * _RUN + 1}], {plane})"
+    terms = unrolled(
+        _RUN, fragments.values // 2, f"sdfg_mma::unpack({pair}, &{fragments.element(connector, 2 * _RUN)});"
+    )
+    return "\n".join([f"float _whole[{fragments.values}];", whole, terms])
+
+
 def _spelling(mnemonic: str, moves: MatrixMoves) -> str:
     return f"{mnemonic}.sync.aligned.m8n8.x{moves.matrices}{'.trans' if moves.transposed else ''}.shared.b16"
 
@@ -116,6 +126,12 @@ class FragmentLoad(_FragmentTransfer, FormedRead):
     interleaved = properties.Property(
         dtype=bool, default=False, desc="Whether K is permuted, against bank conflicts; A and B must agree in this"
     )
+    as_stored = properties.Property(
+        dtype=bool, default=False, desc="Whether the fragments have the matrix's type, as a prologue's operands do"
+    )
+
+    def takes_any_type(self, connector: str) -> bool:
+        return self.as_stored or super().takes_any_type(connector)
 
     def addressing(self, site: Site) -> Addressing:
         memory = super().addressing(site)
@@ -128,7 +144,9 @@ class FragmentLoad(_FragmentTransfer, FormedRead):
         found, own = self.matrix(site).dtype, self.record.element_type(self.operand)
         found = found if self.component is None else component_type(found)
         fits = holds(own, found) or component_type(own) == dace.float64
-        if self.plane is not None:
+        if self.as_stored:
+            site.require_type("_fragments", found)
+        elif self.plane is not None:
             site.require_type("_fragments", dace.bfloat16)
         elif self.operand != "Y" and self.record.tensor_cores and not fits:
             site.require_type("_matrix", own)
@@ -153,25 +171,17 @@ class FragmentLoad(_FragmentTransfer, FormedRead):
         if memory.tile is not None and self.operand in K_AXES and layout.is_additive:  # saves address registers
             element = memory.element_past(layout.position(LANE, 0), layout.position(0, VALUE), K_AXES[self.operand])
         # Along an axis without a stride, every line is the first. Unmasked, the compiler loads it once.
-        if inside := self.inside(tuple(axis for axis in (0, 1) if not self.wide or memory.matrix.strides[axis] != 0)):
+        if inside := self.inside(
+            tuple(axis for axis in (0, 1) if not (self.wide or self.as_stored) or memory.matrix.strides[axis] != 0)
+        ):
             element = f"({inside} ? {element} : sdfg_mma::zero<{memory.matrix.dtype.ctype}>())"
         if self.component is not None:
             element = f"sdfg_mma::component({element}, {self.component})"
         if path == ELEMENTS:
             value = self._converted(element, fragments)
             return self._each_value(fragments, f"{fragments.element('_fragments', VALUE)} = {value};")
-        pair = f"sdfg_mma::planes(_whole[{2 * _RUN}], _whole[{2 * _RUN + 1}], {self.plane})"
-        return "\n".join(
-            [
-                f"float _whole[{fragments.values}];",
-                self._each_value(fragments, f"_whole[{VALUE}] = sdfg_mma::convert<float>({element});"),
-                unrolled(
-                    _RUN,
-                    fragments.values // 2,
-                    f"sdfg_mma::unpack({pair}, &{fragments.element('_fragments', 2 * _RUN)});",
-                ),
-            ]
-        )
+        position = declare_position(*layout.position(LANE, VALUE))
+        return split_into_plane(fragments, "_fragments", self.plane, position, element)
 
     def _converted(self, element: str, fragments: Fragments) -> str:
         return f"sdfg_mma::convert<{fragments.desc.dtype.ctype}>({element})"
@@ -216,6 +226,9 @@ class FragmentStore(_FragmentTransfer):
     in_pairs = properties.Property(
         dtype=bool, default=False, desc="Whether lines of global memory are contiguous, and hold whole aligned pairs"
     )
+    in_vectors = properties.Property(
+        dtype=bool, default=False, desc="Whether each thread holds 16 bytes of each line, and those are aligned"
+    )
 
     def paths(self, fragments: Fragments, memory: Addressing) -> dict[str, Any]:
         element = memory.matrix.dtype.bytes
@@ -224,6 +237,7 @@ class FragmentStore(_FragmentTransfer):
         has_pairs = self.record.layout(self.operand).run_length(axis) % 2 == 0 and 2 * element <= VECTOR_BYTES
         return {
             MATRICES: element == 2 and self._matrix_moves(fragments, memory),
+            VECTORS: self.in_vectors,
             PAIRS: is_aligned and has_pairs,
             ELEMENTS: True,
         }
@@ -238,10 +252,25 @@ class FragmentStore(_FragmentTransfer):
             ]
             store = inline_ptx(text, [], [f'"r"({memory.shared_address})', *inputs], ordered=True)
             return unrolled(MOVE, moves.count, declare_position(*moves.line), store)
+        if path == VECTORS:
+            return self._store_vectors(fragments, memory)
         if path == PAIRS:
             return self._store_pairs(fragments, memory)
         value = f"sdfg_mma::convert<{ctype}>({fragments.element('_fragments', VALUE)})"
         return self._each_value(fragments, self.masked(f"{memory.element} = {value};"))
+
+    def _store_vectors(self, fragments: Fragments, memory: Addressing) -> str:
+        dtype = memory.matrix.dtype
+        run = VECTOR_BYTES // dtype.bytes
+        value = f"sdfg_mma::convert<{dtype.ctype}>({fragments.element('_fragments', run * _RUN + VALUE)})"
+        return unrolled(
+            _RUN,
+            fragments.values // run,
+            declare_position(*self.layout(fragments).position(LANE, run * _RUN)),
+            f"sdfg_mma::Vector<{dtype.ctype}, {run}> _vector;",
+            unrolled(VALUE, run, f"_vector.values[{VALUE}] = {value};"),
+            self.masked(f"sdfg_mma::store(&{memory.element}, _vector);"),
+        )
 
     def _store_pairs(self, fragments: Fragments, memory: Addressing) -> str:
         ctype, (row, column) = memory.matrix.dtype.ctype, self.layout(fragments).position(LANE, 2 * _RUN)

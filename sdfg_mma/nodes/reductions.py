@@ -8,16 +8,24 @@ from sdfg_mma.nodes.block import Block, Site, Storage
 from sdfg_mma.product.elementwise import KINDS
 
 
+def kind_property() -> properties.Property:
+    return properties.Property(dtype=str, default="sum", choices=list(KINDS), desc="How two values are combined")
+
+
+def kind_tag(kind: str) -> str:
+    return f"sdfg_mma::Kind::{kind}"
+
+
 @properties.make_properties
 class _Reducing(Block):
     ordered = False
     writes = ("_result",)
 
-    kind = properties.Property(dtype=str, default="sum", choices=list(KINDS), desc="How two values are combined")
+    kind = kind_property()
 
     @property
     def tag(self) -> str:
-        return f"sdfg_mma::Kind::{self.kind}"
+        return kind_tag(self.kind)
 
     def check(self, site: Site) -> None:
         super().check(site)

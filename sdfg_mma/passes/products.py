@@ -29,7 +29,7 @@ from sdfg_mma.passes.slices import bypass_slices
 from sdfg_mma.planning.dispatch import Dispatch, plan_dispatch
 from sdfg_mma.planning.tilings import fitted_tiling, legal_tilings, remark_on
 from sdfg_mma.planning.variants import Variants, choose_variants
-from sdfg_mma.product.contraction import Contraction
+from sdfg_mma.product.contraction import Contraction, factor_of
 from sdfg_mma.product.flattening import Flattened, flatten
 from sdfg_mma.product.overlap import clash_in
 from sdfg_mma.product.product import Product, open_requirements
@@ -53,7 +53,9 @@ class ProductExpansion:
         with blamed_on(node):
             flat = _read(state, node)
             if flat.contraction.lookups:
-                _check_lookups(state, node, flat)
+                _check_on_gpu(state, node, flat, "a grouped product")
+            if any(flat.contraction.prologues) or flat.product.strip_axes:
+                _check_on_gpu(state, node, flat, "a fused product")
             if in_kernel(state, node):
                 _check_in_kernel(state, node, flat, options)
             else:
@@ -137,15 +139,15 @@ def _forms(flat: Flattened) -> list[str]:
     return remarks
 
 
-def _check_lookups(state: dace.SDFGState, node: nodes.LibraryNode, flat: Flattened) -> None:
-    """A copy of the result would also bring back the rows that were not computed."""
+def _check_on_gpu(state: dace.SDFGState, node: nodes.LibraryNode, flat: Flattened, kind: str) -> None:
+    """For one whose operands cannot be copied as they are used."""
     if in_kernel(state, node):
-        raise UnsupportedInKernel("a grouped product is a kernel of its own; move it out of the map")
+        raise UnsupportedInKernel(f"{kind} is a kernel of its own; move it out of the map")
     in_memory = (tensor for tensor in flat.contraction.tensors.values() if not tensor.is_by_value)
     if any(tensor.desc.storage != dace.StorageType.GPU_Global for tensor in in_memory):
-        raise UnsupportedProduct("a grouped product's operands must be on the GPU; use sdfg_mma.optimize")
+        raise UnsupportedProduct(f"{kind}'s operands must be on the GPU; use sdfg_mma.optimize")
     if flat.copies_after:
-        raise UnsupportedProduct("a grouped product's result may not overlap an input; write it to a temporary first")
+        raise UnsupportedProduct(f"{kind}'s result may not overlap an input; write it to a temporary first")
 
 
 def _check_in_kernel(state: dace.SDFGState, node: nodes.LibraryNode, flat: Flattened, options: Options) -> None:
@@ -173,7 +175,7 @@ def _with_role_names(work: Contraction) -> Contraction:
     names, symbols = {role: role.title() for role in work.tensors} | {"addend": "C"}, work.symbols
     for role, source in work.sources.items():
         for other, result in work.tensors.items():
-            if role not in ("a", "b") and other not in work.sources and source.is_same(result):
+            if not factor_of(role) and other not in work.sources and source.is_same(result):
                 names[role] = names[other]
     renamed = {role: dace.utils.find_new_name(name, symbols) for role, name in names.items()}
     return work.with_tensors({role: dataclasses.replace(one, name=renamed[role]) for role, one in work.tensors.items()})

@@ -7,6 +7,7 @@ from sdfg_mma.graph.extents import exact, provably_multiple
 from sdfg_mma.product.forms import Formed, Nibbles
 from sdfg_mma.product.layout import may_be_one
 from sdfg_mma.product.matrix import Matrix
+from sdfg_mma.product.prologue import Computed
 
 TMA_BATCH_AXES = 3  # a tensor map has at most five dimensions
 
@@ -23,6 +24,8 @@ def alignment(matrix: Matrix) -> Aligned:
     """Whether its lines are contiguous and start on 16 bytes."""
     if isinstance(matrix, Formed):
         return _alignment_of_pairs(matrix)
+    if isinstance(matrix, Computed):
+        return Aligned.NEVER
     axis, width = matrix.layout.contiguous_axis, VECTOR_BYTES // matrix.dtype.bytes
     steps = [exact(matrix.desc.strides[outer]) for outer in matrix.batch_axes]
     steps += [matrix.strides[1 - axis]] if matrix.shape[1 - axis] != 1 else []
@@ -32,6 +35,13 @@ def alignment(matrix: Matrix) -> Aligned:
     nested = not matrix.batch_axes or (matrix.desc.is_packed_c_strides() and max(matrix.batch_axes) < min(matrix.axes))
     certain = unit == 1 and nested and all(provably_multiple(size, width) for size in sizes)
     return Aligned.ALWAYS if certain else Aligned.SOMETIMES
+
+
+def vector_sources(matrix: Matrix) -> list[Matrix]:
+    """What may be loaded in vectors along its lines: itself, or some operands of its prologue."""
+    sources = matrix.whole_sources.values() if isinstance(matrix, Computed) else [matrix]
+    along = (one for one in sources if one.layout.contiguous_axis == matrix.layout.contiguous_axis)
+    return [source for source in along if alignment(source) != Aligned.NEVER]
 
 
 def _alignment_of_pairs(matrix: Formed) -> Aligned:

@@ -40,7 +40,8 @@ class Arithmetic:
         for matrix in filter(None, (product.a, product.b, product.addend, product.y)):
             if not is_element_type(matrix.desc.dtype):
                 raise UnsupportedProduct(f"{matrix.name} holds {matrix.dtype}; use a plain number type")
-        sums = common_type(product.a.dtype, product.b.dtype, *filter(None, [product.accumulator_type]))
+        a, b = product.operand_types
+        sums = common_type(a, b, *filter(None, [product.accumulator_type]))
         wanted = [product.addend.dtype] if product.addend else []
         for factor in (product.alpha, product.beta, *product.scales):
             types = [product.symbol_types.get(name, own) for name, own in symbols_of([factor]).items()]
@@ -53,7 +54,7 @@ class Arithmetic:
                 sums = common_type(sums, dtype)
         if is_complex(sums) and not is_complex(result := product.result_type):
             raise UnsupportedProduct(f"a complex product does not fit {result.to_string()}; make that complex")
-        return cls(product.a.dtype, product.b.dtype, sums)
+        return cls(a, b, sums)
 
     def __str__(self) -> str:
         operands = " and ".join(dict.fromkeys(dtype.to_string() for dtype in (self.a, self.b)))

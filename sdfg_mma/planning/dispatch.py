@@ -60,8 +60,9 @@ def plan_dispatch(
 
     precision = Arithmetic.of(product).precision_of(first.instruction)
     direct = first if in_kernel else direct_tiling(arch, product, precision)
-    if first.is_staged and packing_never_pays(plan(first, product)):
-        variants, remark = variants.with_stand_in(direct), _NOT_PACKED
+    if plan(first, product).may_read_packed and packing_never_pays(plan(first, product)):
+        staged = sum(plan(tiling, product).may_read_packed for tiling in variants.tilings)
+        variants, remark = variants.with_stand_in(direct, staged), _NOT_PACKED
     signed_product = product.substituted(signed) if signed else product
     leading, unswapped = (plan(variants.tilings[0], work) for work in (product, signed_product))
     return Dispatch(
@@ -99,7 +100,7 @@ def _promises(product: Product, tiling: MmaTiling) -> list[Requirement]:
 
 
 def _packings(plan: Plan) -> tuple[Packing, ...]:
-    return tuple(Packing.of(plan, role) for role in "AB") if plan.tiling.is_staged else ()
+    return tuple(Packing.of(plan, role) for role in "AB") if plan.may_read_packed else ()
 
 
 def _slices(plan: Plan, variants: Variants) -> Extent | None:

@@ -8,7 +8,6 @@ neighbouring columns. A reduction runs over all rows or over all columns. Its el
 import collections
 import dataclasses
 import enum
-import functools
 from dataclasses import dataclass
 
 import dace
@@ -54,14 +53,9 @@ class NestPlan:
         """Of a block, without reductions."""
         return _ACROSS_SQUARES if self.groups[ROWS] else THREADS
 
-    @functools.cached_property
+    @property
     def stages(self) -> dict[int, int]:
-        """How many reductions each value has to wait for, one after the other."""
-        found = {value: 0 for value, _ in self.nest.program.loads}
-        for step in self.nest.program.steps:
-            stage = max((found[value] for value in step.inputs.values()), default=0) + isinstance(step, Reduction)
-            found |= dict.fromkeys(step.outputs.values(), stage)
-        return found
+        return self.nest.stages
 
     @property
     def passes(self) -> int:

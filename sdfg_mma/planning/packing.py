@@ -6,10 +6,14 @@ import dace
 import sympy
 from dace.symbolic import int_ceil
 
+from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.instructions import K_AXES, MmaInstruction
 from sdfg_mma.arch.swizzle import WIDEST_SWIZZLE
+from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.graph.extents import Extent
 from sdfg_mma.planning.alignment import TMA_BATCH_AXES, Aligned, alignment
+from sdfg_mma.planning.arithmetic import Arithmetic
+from sdfg_mma.planning.in_load import FEW_ROWS
 from sdfg_mma.planning.plan import Plan
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import Product
@@ -72,7 +76,7 @@ def staged_axis(product: Product, role: str, instruction: MmaInstruction) -> int
 
 
 def workspace_allowance(product: Product) -> sympy.Expr:
-    result_bytes = sympy.Mul(product.count, *product.y.shape, product.result_type.bytes)
+    result_bytes = sympy.Mul(product.count, *product.result_shape, product.result_type.bytes)
     return _WORKSPACE_FACTOR * (product.input_bytes + result_bytes)
 
 
@@ -89,3 +93,16 @@ def packing_never_pays(plan: Plan) -> bool:
     packed = [one for one in (Packing.of(plan, role) for role in "AB") if one.in_place == Aligned.NEVER]
     spare = workspace_allowance(plan.product) - sum(one.bytes for one in packed)
     return bool(packed) and packing_pays(spare, work_of(plan.product), plan.product.k) is sympy.false
+
+
+def why_prologue_costs_more(arch: GpuArch, product: Product, role: str) -> str:
+    """Than a kernel of its own; empty if it may not. A call with sizes that are not known yet decides for itself."""
+    other, work = product.n if role == "A" else product.m, work_of(product)
+    if not (other.is_number and work.is_number) or other <= FEW_ROWS or work < _LEAST_WORK:
+        return ""
+    arithmetic = Arithmetic.of(product)
+    tiling = arithmetic.fitted(MmaTiling(instruction=arithmetic.instructions(arch, "full")[0]))
+    packing = Packing.of(Plan(product, tiling, arch), role)
+    if packing.dtype != packing.operand.dtype or packing.axis != packing.operand.layout.contiguous_axis:
+        return ""
+    return f"each tile along the result's side of {other} would compute it again, and nothing else calls for packing"

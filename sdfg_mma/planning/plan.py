@@ -8,6 +8,7 @@ from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.instructions import K_AXES, on_bytes
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.arch.types import NIBBLES
+from sdfg_mma.planning.in_load import in_load_tiling
 from sdfg_mma.planning.tile_space import TileSpace
 from sdfg_mma.product.forms import paired
 from sdfg_mma.product.matrix import Matrix, Pair
@@ -36,6 +37,15 @@ class Plan:
     def oriented(self) -> "Plan":
         """A swapped tiling's kernel computes the transposed product."""
         return dataclasses.replace(self, product=self.product.transposed()) if self.tiling.swapped else self
+
+    @functools.cached_property
+    def computes_in_load(self) -> bool:
+        """Whether its stages hold what a prologue reads, and not what it gives."""
+        return self.tiling == in_load_tiling(self.arch, self.product)
+
+    @property
+    def may_read_packed(self) -> bool:
+        return self.tiling.is_staged and not self.computes_in_load
 
     @functools.cached_property
     def space(self) -> TileSpace:

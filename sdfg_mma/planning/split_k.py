@@ -15,7 +15,7 @@ def slice_axis(product: Product) -> int:
 
 def slice_shape(product: Product, dtype: dace.typeclass) -> list[sympy.Expr]:
     """The result's, with lines of whole sectors."""
-    shape, axis = list(product.y.shape), slice_axis(product)
+    shape, axis = list(product.result_shape), slice_axis(product)
     unit = SECTOR_BYTES // dtype.bytes
     shape[axis] = unit * int_ceil(shape[axis], unit)
     return shape

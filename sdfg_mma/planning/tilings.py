@@ -9,7 +9,7 @@ from typing import Any
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.instructions import K_AXES, WARP, MmaInstruction, shapes_of, streaming
-from sdfg_mma.arch.loops import SYMMETRIC
+from sdfg_mma.arch.loops import SYMMETRIC, cluster_k_shares
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import MmaError
@@ -19,6 +19,7 @@ from sdfg_mma.planning.candidates import candidates, fitting_widths
 from sdfg_mma.planning.cost import MOST_SLICES
 from sdfg_mma.planning.packing import staged_axis
 from sdfg_mma.product.contraction import Contraction
+from sdfg_mma.product.elementwise import STRIP
 from sdfg_mma.product.product import Product
 
 FEW = 4  # rows or columns of a result that a bandwidth-bound kernel serves better than tensor cores
@@ -58,7 +59,11 @@ def legal_tilings(
 ) -> list[MmaTiling]:
     """Those of the fastest kind of instruction that honours the constraints. They read the same packed operands."""
     m, n = likely(product.m), likely(product.n)
-    if min(m, n) <= FEW and constraints.allow_vector_loop and not (only_direct or product.lookups):
+    if (
+        min(m, n) <= FEW
+        and constraints.allow_vector_loop
+        and not (only_direct or product.lookups or product.strip_axes)
+    ):
         if product.is_symmetric_times_vector:
             return [symmetric_tiling(product)]
         return [vector_tiling(product, "A" if n <= m else "B")]
@@ -71,12 +76,22 @@ def legal_tilings(
         legal: list[MmaTiling] = []
         for instruction, swapped in wanted:
             found = candidates(arch, arithmetic, instruction, swapped, only_direct, constraints.wave_tile_hint)
-            legal += _for_lookups(product, found.legal) if product.lookups else found.legal
+            serving = [tiling for tiling in found.legal if holds_strips(product, tiling)]
+            legal += _for_lookups(product, serving) if product.lookups else serving
             refusal = found.refusal or refusal
         if legal:
             return legal
     hints = f"block_size_hint={constraints.block_size_hint} and wave_tile_hint={constraints.wave_tile_hint}"
     raise MmaError(f"No tiling honours {hints}: change or drop the hints. Last tried: {refusal}")
+
+
+def holds_strips(product: Product, tiling: MmaTiling) -> bool:
+    """Whether each wave finishes whole strips of whatever the epilogue reduces."""
+    rows, columns = tiling.wave_shape
+    shape = rows, columns // cluster_k_shares(tiling).column_groups
+    return all(
+        shape[axis ^ tiling.swapped] % STRIP == 0 and not tiling.loop.is_streaming for axis in product.strip_axes
+    )
 
 
 def _for_lookups(product: Product, tilings: list[MmaTiling]) -> list[MmaTiling]:
@@ -176,6 +191,10 @@ def fitted_tiling(arch: GpuArch, product: Product, tiling: Any) -> MmaTiling:
         raise MmaError(f"A grouped product takes neither k_parts nor the vector loop: change ({fitted}), or pass None.")
     if product.groups and (fitted.swapped or fitted.cluster_k > 1):
         raise MmaError(f"Groups of rows take neither `swapped` nor `cluster_k`: change ({fitted}), or pass None.")
+    if not holds_strips(product, fitted):
+        raise MmaError(
+            f"A reduction in the epilogue needs wave tiles of {STRIP} x {STRIP}: change ({fitted}), or pass None."
+        )
     if fitted.loop is SYMMETRIC and not (product.is_symmetric_times_vector and fitted == symmetric_tiling(product)):
         raise MmaError("The symmetric loop serves only symv, and with its own tiling: pass another, or None.")
     return fitted

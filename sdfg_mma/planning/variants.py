@@ -10,8 +10,9 @@ from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.planning.cost import Estimate, Size, best_estimate, estimate, slices_that_fill, slices_that_fit
 from sdfg_mma.planning.formulas import Formula, Number
+from sdfg_mma.planning.in_load import in_load_conditions, in_load_tiling
 from sdfg_mma.planning.ranking import LARGE_PROBE, Ranking, size_of
-from sdfg_mma.planning.tilings import FEW, LARGE, Constraints, legal_tilings, vector_tiling
+from sdfg_mma.planning.tilings import FEW, LARGE, Constraints, holds_strips, legal_tilings, vector_tiling
 from sdfg_mma.planning.winners import SizeClass, Winners, size_class, types_and_layout
 from sdfg_mma.product.product import Product
 
@@ -39,9 +40,8 @@ class Variants:
     rule: str = ""
     explanation: str = "The tiling was given."
 
-    def with_stand_in(self, direct: MmaTiling) -> "Variants":
-        """The direct tiling takes the place of all staged ones."""
-        staged = sum(tiling.is_staged for tiling in self.tilings)  # which come first
+    def with_stand_in(self, direct: MmaTiling, staged: int) -> "Variants":
+        """The direct tiling takes the place of the staged ones, which come first."""
         if staged == len(self.tilings):
             return Variants((direct,), explanation=self.explanation)
         renumbering = f"if _variant < {staged}:\n    _variant = 0\n    _parts = 1\nelse:\n    _variant -= {staged - 1}"
@@ -50,6 +50,10 @@ class Variants:
 
 def choose_variants(arch: GpuArch, product: Product, constraints: Constraints, winners: Winners) -> Variants:
     legal = legal_tilings(arch, product, constraints)
+    in_load = in_load_tiling(arch, product) if legal[0].is_staged and not constraints.has_hints else None
+    conditions = in_load_conditions(product) if in_load else None
+    if in_load and conditions == []:
+        return Variants((in_load,), explanation="With so few rows, the prologue runs where its operand is loaded.")
     sizes = [size_of(arch, product, probe) for probe in (_GROUP_PROBES if product.groups else _PROBES)]
     sizes = list(dict.fromkeys(sizes[:1] if constraints.has_hints else sizes))
     measured = {} if constraints.has_hints or product.lookups else _applicable(product, constraints, winners, legal)
@@ -63,7 +67,9 @@ def choose_variants(arch: GpuArch, product: Product, constraints: Constraints, w
     for bounds, tiling in measured.items():
         rule.prescribe(tiling, bounds)
         explanations.insert(0, "Measured to be fastest up to {} x {} x {}, {} times: {}".format(*bounds, tiling))
-    if constraints.allow_vector_loop and legal[0].is_staged and not product.lookups:
+    if in_load and conditions:
+        rule.offer_only(in_load, where=" and ".join(conditions))
+    if constraints.allow_vector_loop and legal[0].is_staged and not (product.lookups or product.strip_axes):
         for role, name, few in (("B", "m", product.m), ("A", "n", product.n)):
             if not few.is_number:
                 rule.offer_only(vector_tiling(product, role), where=f"_{name} <= {FEW}")
@@ -87,6 +93,7 @@ def _applicable(
         if (types, layout) == kind
         and all(own in (None, bound) for own, bound in zip(known, bounds, strict=True))
         and any(reads_alike(tiling, one) for one in legal)
+        and holds_strips(product, tiling)
     }
 
 

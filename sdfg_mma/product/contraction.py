@@ -13,6 +13,7 @@ from sdfg_mma.graph.extents import substitute, symbols_of
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise
 from sdfg_mma.product.forms import Triangle
 from sdfg_mma.product.indirection import Groups
+from sdfg_mma.product.prologue import Prologue
 from sdfg_mma.product.tensor import Parts, Tensor
 
 Scales = tuple[sympy.Expr, sympy.Expr]
@@ -24,6 +25,7 @@ class Contraction:
     """y = alpha * a * b + beta * addend, summed over the indices that y lacks.
 
     With an epilogue, that value is rounded and goes there instead; y is then the first of what the epilogue stores.
+    A reduction in the epilogue combines each STRIP neighbours along one index, and its result is only stored.
     """
 
     label: str
@@ -44,6 +46,7 @@ class Contraction:
     scales: Scales = UNSCALED  # of a and of b. Unlike alpha they count as applied first, and a zero keeps a NaN
     picks: dict[str, Tensor] = field(default_factory=dict)  # indices that are not run over, but read from an array
     groups: Groups | None = None
+    prologues: tuple[Prologue | None, Prologue | None] = (None, None)  # with one, a or b only gives the operand's shape
 
     @property
     def lookups(self) -> dict[str, Tensor]:
@@ -60,6 +63,8 @@ class Contraction:
     def tensors(self) -> dict[str, Tensor]:
         """By role."""
         own = {"a": self.a, "b": self.b, "y": self.y} | ({"addend": self.addend} if self.addend else {})
+        for factor, prologue in zip("ab", self.prologues, strict=True):
+            own |= prologue.operands(factor) if prologue else {}
         return own | (self.epilogue.operands if self.epilogue else {}) | self.lookups
 
     @property
@@ -71,6 +76,22 @@ class Contraction:
         return [tensor for role, tensor in self.tensors.items() if is_result(role)]
 
     @property
+    def whole_results(self) -> list[Tensor]:
+        """Those that hold an element for each of the product's, and not for each strip."""
+        if self.epilogue is None:
+            return [self.y]
+        reduced = {step.target for step in self.epilogue.reductions}
+        return [result for value, result in self.epilogue.stores if value not in reduced]
+
+    @property
+    def operand_types(self) -> list[dace.typeclass]:
+        return [(prologue or tensor).dtype for prologue, tensor in zip(self.prologues, (self.a, self.b), strict=True)]
+
+    @property
+    def programs(self) -> list[Elementwise]:
+        return [*(one.program for one in self.prologues if one), *filter(None, [self.epilogue])]
+
+    @property
     def result_type(self) -> dace.typeclass:
         """What the sums are rounded to."""
         return self.epilogue.types[PRODUCT] if self.epilogue else self.y.dtype
@@ -78,6 +99,9 @@ class Contraction:
     def with_tensors(self, tensors: dict[str, Tensor]) -> "Contraction":
         own: dict[str, Any] = {role: tensors.get(role) for role in ("a", "b", "y", "addend")}
         own["epilogue"] = self.epilogue and self.epilogue.with_operands(tensors)
+        own["prologues"] = tuple(
+            one and one.with_operands(factor, tensors) for factor, one in zip("ab", self.prologues, strict=True)
+        )
         own["picks"] = {index: tensors[f"pick_{number}"] for number, index in enumerate(self.picks)}
         own["groups"] = self.groups and dataclasses.replace(
             self.groups, starts=tensors["starts"], stops=tensors["stops"]
@@ -86,7 +110,7 @@ class Contraction:
 
     def commuted(self) -> "Contraction":
         """With a and b in each other's place."""
-        pairs: dict[str, Any] = {name: getattr(self, name)[::-1] for name in ("conjugated", "scales")}
+        pairs: dict[str, Any] = {name: getattr(self, name)[::-1] for name in ("conjugated", "scales", "prologues")}
         return dataclasses.replace(self, a=self.b, b=self.a, **pairs)
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Contraction":
@@ -117,9 +141,8 @@ class Contraction:
     def symbols(self) -> dict[str, dace.typeclass]:
         """All that the operands, the factors and the epilogue mention."""
         sizes = (size for tensor in self.tensors.values() for size in tensor.sizes)
-        return symbols_of([*sizes, self.alpha, self.beta, *self.scales]) | (
-            self.epilogue.symbols if self.epilogue else {}
-        )
+        in_steps = {name: dtype for program in self.programs for name, dtype in program.symbols.items()}
+        return symbols_of([*sizes, self.alpha, self.beta, *self.scales]) | in_steps
 
     @property
     def extents(self) -> dict[str, sympy.Expr]:
@@ -130,3 +153,8 @@ class Contraction:
 
 def is_result(role: str) -> bool:
     return role == "y" or role.startswith("out_")
+
+
+def factor_of(role: str) -> str | None:
+    """ "a" or "b" for that operand and for those of its prologue, which every tile reads."""
+    return role[0] if role.partition("_")[0] in ("a", "b") else None

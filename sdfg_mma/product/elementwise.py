@@ -10,10 +10,11 @@ import dace
 import sympy
 
 from sdfg_mma.graph.extents import substitute, symbols_of
-from sdfg_mma.product.tensor import Parts
+from sdfg_mma.product.tensor import Parts, Tensor
 
 PRODUCT = 0  # an epilogue's first value: the product, rounded to the type of its temporary
 KINDS = "sum", "prod", "max", "min"  # of reductions
+STRIP = 16  # neighbours that a reduction in an epilogue combines; a warp holds as many rows
 _POSITION = "_at_"
 Operand = Any  # a Tensor, or once flattened a Matrix
 
@@ -149,6 +150,12 @@ class Elementwise:
                 needed.update(step.inputs.values())
         return needed
 
+    def pruned(self) -> "Elementwise":
+        """Without the loads and the steps that no store needs."""
+        needed = self.needed_for(value for value, _ in self.stores)
+        steps = tuple(step for step in self.steps if not needed.isdisjoint(step.outputs.values()))
+        return dataclasses.replace(self, loads=tuple(load for load in self.loads if load[0] in needed), steps=steps)
+
     def adopting(self, other: "Elementwise", shared: dict[int, int]) -> "Elementwise":
         """The other program, numbered after this one's values; `shared` says which of its values are ours."""
 
@@ -158,3 +165,11 @@ class Elementwise:
         loads, stores = (tuple((number(value), one) for value, one in side) for side in (other.loads, other.stores))
         steps = tuple(step.renumbered(number) for step in other.steps)
         return Elementwise(self.types + other.types, loads, steps, stores)
+
+
+def transposed(program: Elementwise) -> Elementwise:
+    """Of a program on matrices, whose indices are "row" and "column"."""
+    other = {"row": "column", "column": "row"}
+    program = program.mapped(lambda one: one.renamed(other) if isinstance(one, Tensor) else one.transposed())
+    program = program.substituted({position(index).name: position(new) for index, new in other.items()})
+    return program.reducing_over({index: [new] for index, new in other.items()})

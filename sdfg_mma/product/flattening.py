@@ -11,18 +11,19 @@ import sympy
 from dace import data
 
 from sdfg_mma.graph.extents import exact, symbols_of
-from sdfg_mma.product.contraction import Contraction, is_result
+from sdfg_mma.product.contraction import Contraction, factor_of, is_result
 from sdfg_mma.product.elementwise import Elementwise, position
 from sdfg_mma.product.forms import SQUARE, Formed
 from sdfg_mma.product.indirection import Pick, RowGroups
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Batch, Matrix
-from sdfg_mma.product.product import Product, Requirement
+from sdfg_mma.product.product import AXES, Product, Requirement
+from sdfg_mma.product.prologue import Computed, Prologue
 from sdfg_mma.product.tensor import Tensor
 
 Storage = dace.StorageType
 HOST_STORAGES = (Storage.Default, Storage.CPU_Heap, Storage.CPU_Pinned, Storage.CPU_ThreadLocal, Storage.Register)
-_SIDES = {"a": "mk", "b": "kn"}  # every other operand has those of the result
+_SIDES = {"a": "mk", "b": "kn", None: "mn"}  # by the factor that an operand belongs to
 
 
 @dataclass
@@ -41,12 +42,14 @@ def flatten(contraction: Contraction, *, in_kernel: bool, may_overlap: bool) -> 
     return _Flattener(contraction, in_kernel, may_overlap).result
 
 
-def matrix_sides(contraction: Contraction) -> list[sympy.Expr]:
-    """M and N of the matrices that it would be flattened into."""
-    return [
-        sympy.Mul(*(contraction.extents[index] for index in _side_indices(contraction, contraction.tensors, side)))
-        for side in "mn"
-    ]
+def matrix_indices(work: Contraction) -> list[list[str]]:
+    """Those that would make up M, and N."""
+    return [_side_indices(work, work.tensors, side) for side in "mn"]
+
+
+def matrix_sides(work: Contraction) -> list[sympy.Expr]:
+    extents = work.extents
+    return [sympy.Mul(*(extents[index] for index in indices)) for indices in matrix_indices(work)]
 
 
 def _side_indices(work: Contraction, tensors: dict[str, Tensor], side: str) -> list[str]:
@@ -56,9 +59,10 @@ def _side_indices(work: Contraction, tensors: dict[str, Tensor], side: str) -> l
     own -= other | {index for array in work.picks.values() for index in array.own_indices}
     own &= {SQUARE} if work.triangles[side == "n"] else own
     indices = _without_units([index for index in work.y.own_indices if index in own], extents)
-    counted = work.epilogue.counted_indices if work.epilogue else set()
+    counted = {index for program in work.programs for index in program.counted_indices}
+    counted |= {index for program in work.programs for step in program.reductions for index in step.over}
     operands = [
-        tensor for role, tensor in tensors.items() if side in _SIDES.get(role, "mn") and role not in work.lookups
+        tensor for role, tensor in tensors.items() if side in _SIDES[factor_of(role)] and role not in work.lookups
     ]
     while indices[1:] and (counted & set(indices) or not all(one.runs_as_one(indices, extents) for one in operands)):
         indices = indices[1:]
@@ -73,10 +77,10 @@ class _Flattener:
     def __init__(self, contraction: Contraction, in_kernel: bool, may_overlap: bool) -> None:
         self.result, self.extents = Flattened(contraction), contraction.extents
         self._taken = {*contraction.symbols, *(tensor.name for tensor in contraction.tensors.values())}
-        scalars = {role: one for role, one in contraction.tensors.items() if role[:3] == "in_" and one.is_by_value}
+        loaded = ((role, one) for role, one in contraction.tensors.items() if "in_" in role)
+        scalars = {role: one for role, one in loaded if one.is_by_value or one.is_table}  # these are passed whole
         apart = scalars | contraction.lookups
         self.tensors = {role: tensor for role, tensor in contraction.tensors.items() if role not in apart}
-        self._counted = contraction.epilogue.counted_indices if contraction.epilogue else set()
         kept = {*contraction.y.own_indices, *contraction.looked_up}
         summed = [index for role in "ab" for index in self.tensors[role].own_indices if index not in kept]
         self.groups = {"k": _without_units(list(dict.fromkeys(summed)), self.extents)}
@@ -92,12 +96,17 @@ class _Flattener:
         matrices: dict[str, Any] = dict(scalars)
         for role, tensor in self.tensors.items():  # what is updated in place is one matrix
             twins = (other for other in self.tensors if other in matrices and self.tensors[other].is_same(tensor))
-            twin = next((other for other in twins if other not in _SIDES), None)
+            twin = next((other for other in twins if not (factor_of(other) or factor_of(role))), None)
             matrices[role] = matrices[twin] if twin else self._matrix(role, tensor)
         fields: dict[str, Any] = {role: matrices.get(role) for role in ("a", "b", "y", "addend")}
         triangles = zip("ab", contraction.triangles, strict=True)
         fields |= {role: Formed.over(fields[role], triangle) for role, triangle in triangles if triangle}
-        fields["epilogue"] = contraction.epilogue and self._epilogue(contraction.epilogue.with_operands(matrices))
+        for role, prologue in zip("ab", contraction.prologues, strict=True):
+            if prologue:
+                program = self._on_matrices(prologue.with_operands(role, matrices).program, _SIDES[role])
+                fields[role] = Computed.over(fields[role], Prologue(program, prologue.result))
+        epilogue = contraction.epilogue and contraction.epilogue.with_operands(matrices)
+        fields["epilogue"] = epilogue and self._on_matrices(epilogue, _SIDES[None])
         shared = ("alpha", "beta", "debuginfo", "symbol_types", "accumulator_type", "conjugated", "scales")
         details = {name: getattr(contraction, name) for name in shared}
         fields |= self._indirection(contraction)
@@ -115,13 +124,13 @@ class _Flattener:
         index, count = self.batch[groups.index], self.extents[groups.index]
         return {"picks": picks, "groups": RowGroups(index, count, groups.starts, groups.stops)}
 
-    def _epilogue(self, epilogue: Elementwise) -> Elementwise:
-        places = {
-            self.groups[side][0]: position(name) for side, name in (("m", "row"), ("n", "column")) if self.groups[side]
-        }
-        return epilogue.substituted(
-            {position(index).name: (places | self.batch).get(index, 0) for index in self._counted}
-        )
+    def _on_matrices(self, program: Elementwise, sides: str) -> Elementwise:
+        """An index that it counts, or reduces over, is a side by itself."""
+        names = {self.groups[side][0]: name for side, name in zip(sides, AXES, strict=True) if self.groups[side]}
+        places = {index: position(name) for index, name in names.items()} | self.batch
+        program = program.substituted({position(index).name: places.get(index, 0) for index in program.counted_indices})
+        program = program.mapped(lambda one: one.renamed(names) if isinstance(one, Tensor) else one)
+        return program.reducing_over({index: [name] for index, name in names.items()})
 
     def _requirements(self, contraction: Contraction) -> Iterator[Requirement]:
         """Those that the matrices' shapes do not show."""
@@ -176,7 +185,7 @@ class _Flattener:
     # ---- matrices
 
     def _matrix(self, role: str, tensor: Tensor) -> Matrix:
-        groups = [self.groups[side] for side in _SIDES.get(role, "mn")]
+        groups = [self.groups[side] for side in _SIDES[factor_of(role)]]
         own = {index: self.batch[index] for index in tensor.own_indices if index in self.batch}
         batch: Batch = tuple((symbol, tensor.extent(index)) for index, symbol in own.items())
         if (axes := self._axes(tensor, groups)) is None:

@@ -18,6 +18,7 @@ from sdfg_mma.product.elementwise import Elementwise, Reduction, Step, position
 from sdfg_mma.product.forms import Triangle
 from sdfg_mma.product.indirection import Groups
 from sdfg_mma.product.nest import Nest
+from sdfg_mma.product.prologue import Prologue
 from sdfg_mma.product.saved_node import SavedByPublicName
 from sdfg_mma.product.tensor import Mode, Tensor
 
@@ -76,6 +77,10 @@ class FusedNode(SavedByPublicName):
         forms: Record = {"conjugated": work.conjugated, "triangles": [one and vars(one) for one in work.triangles]}
         if work.lookups:
             forms |= {"picked": list(work.picks), "groups": work.groups and (work.groups.index, work.groups.rows)}
+        if any(work.prologues):
+            forms["prologues"] = [
+                one and self._save_program(one.program) | {"result": one.result} for one in work.prologues
+            ]
         return notes | factors | forms | {"operands": operands, "accumulator_type": sums, "epilogue": epilogue}
 
     def _save_program(self, program: Elementwise) -> Record:
@@ -92,6 +97,10 @@ class FusedNode(SavedByPublicName):
         left, right = (one and Triangle(**one) for one in record["triangles"])
         scale_a, scale_b = (exact(self.terms[record[key]] if key in record else 1) for key in ("scale_a", "scale_b"))
         groups = record.get("groups")
+        first, second = (
+            one and Prologue(self._load_program(one), one["result"]).with_operands(factor, tensors)
+            for factor, one in zip("ab", record.get("prologues", (None, None)), strict=True)
+        )
         return Contraction(
             label=record["label"],
             **{role: tensors.get(role) for role in ("a", "b", "y", "addend")},
@@ -107,6 +116,7 @@ class FusedNode(SavedByPublicName):
             scales=(scale_a, scale_b),
             picks={index: tensors[f"pick_{number}"] for number, index in enumerate(record.get("picked", ()))},
             groups=groups and Groups(groups[0], groups[1], tensors["starts"], tensors["stops"]),
+            prologues=(first, second),
         )
 
     def _load_program(self, record: Record) -> Elementwise:

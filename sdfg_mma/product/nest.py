@@ -55,6 +55,15 @@ class Nest:
             found |= dict.fromkeys(step.outputs.values(), self.kept if isinstance(step, Reduction) else own)
         return found
 
+    @functools.cached_property
+    def stages(self) -> dict[int, int]:
+        """How many reductions each value has to wait for, one after the other."""
+        found = {value: 0 for value, _ in self.program.loads}
+        for step in self.program.steps:
+            stage = max((found[value] for value in step.inputs.values()), default=0) + isinstance(step, Reduction)
+            found |= dict.fromkeys(step.outputs.values(), stage)
+        return found
+
     @property
     def rounding_types(self) -> list[dace.typeclass]:
         """Of the reductions whose results depend on their order."""

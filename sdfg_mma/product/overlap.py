@@ -5,7 +5,7 @@ import itertools
 from dace import data, subsets
 
 from sdfg_mma.graph.extents import canonical
-from sdfg_mma.product.contraction import Contraction
+from sdfg_mma.product.contraction import Contraction, factor_of
 from sdfg_mma.product.tensor import Tensor
 
 
@@ -27,7 +27,7 @@ def clash_in(work: Contraction) -> Tensor | None:
     """An operand of which one block could overwrite what another has yet to read, or has written."""
     for result in work.results:
         for role, source in work.sources.items():
-            in_place = role not in ("a", "b") and source.is_same(result)  # each element is read by its writer
+            in_place = not factor_of(role) and source.is_same(result)  # each element is read by its writer
             if not in_place and may_overlap(source, result):
                 return source
     return next((one for one, other in itertools.combinations(work.results, 2) if may_overlap(one, other)), None)

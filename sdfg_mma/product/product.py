@@ -11,12 +11,14 @@ from sdfg_mma.arch.terms import Flags
 from sdfg_mma.errors import MmaError
 from sdfg_mma.graph.extents import Extent, canonical, exact, symbols_of
 from sdfg_mma.product.contraction import UNSCALED, Scales
-from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Operand, position
+from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Operand, transposed
 from sdfg_mma.product.forms import triangle_of
 from sdfg_mma.product.indirection import Pick, RowGroups
 from sdfg_mma.product.matrix import Batch, Matrix
+from sdfg_mma.product.prologue import Computed, sources_of
 from sdfg_mma.product.tensor import Tensor
 
+AXES = "row", "column"  # the indices of a program on matrices
 NOT_SQUARE = "its triangular or symmetric matrix is not square; pass one with equal sides"
 
 
@@ -111,6 +113,19 @@ class Product:
         return self.epilogue.types[PRODUCT] if self.epilogue else self.y.dtype
 
     @property
+    def operand_types(self) -> list[dace.typeclass]:
+        return [self.a.dtype, self.b.dtype]
+
+    @property
+    def strip_axes(self) -> set[int]:
+        """Those along which the epilogue reduces."""
+        return {AXES.index(step.over[0]) for step in self.epilogue.reductions} if self.epilogue else set()
+
+    @property
+    def result_shape(self) -> tuple[sympy.Expr, sympy.Expr]:
+        return (self.m, self.n) if self.strip_axes else self.y.shape
+
+    @property
     def type_names(self) -> list[str]:
         return [dtype.to_string() for dtype in (self.a.dtype, self.b.dtype, self.result_type)]
 
@@ -146,13 +161,7 @@ class Product:
         changed: dict[str, Any] = {name: getattr(self, name)[::-1] for name in ("conjugated", "scales")}
         changed |= {"a": self.b.transposed(), "b": self.a.transposed(), "y": self.y.transposed()}
         changed["addend"] = self.addend and self.addend.transposed()
-        if self.epilogue:
-            operands = self.epilogue.operands
-            operands |= {role: one.transposed() for role, one in operands.items() if isinstance(one, Matrix)}
-            row, column = position("row"), position("column")
-            changed["epilogue"] = self.epilogue.with_operands(operands).substituted(
-                {row.name: column, column.name: row}
-            )
+        changed["epilogue"] = self.epilogue and transposed(self.epilogue)
         return dataclasses.replace(self, **changed)
 
     def operand(self, role: str) -> Matrix:
@@ -161,7 +170,8 @@ class Product:
     @property
     def inputs(self) -> list[Operand]:
         loads = [operand for _, operand in self.epilogue.loads] if self.epilogue else []
-        return [self.a, self.b, *([self.addend] if self.addend else []), *loads, *self.lookups]
+        factors = [self.a, self.b, *sources_of(self.a), *sources_of(self.b)]
+        return [*factors, *([self.addend] if self.addend else []), *loads, *self.lookups]
 
     @property
     def outputs(self) -> list[Matrix]:
@@ -184,8 +194,10 @@ class Product:
                 *matrix.steps,
                 *matrix.desc.free_symbols,
             ]
-        mentions += [size for lookup in self.lookups for size in lookup.sizes]
+        mentions += [size for one in self.inputs if isinstance(one, Tensor) for size in one.sizes]
         found = symbols_of(mentions) | (self.epilogue.symbols if self.epilogue else {})
+        for operand in (one for one in (self.a, self.b) if isinstance(one, Computed)):
+            found |= operand.prologue.program.symbols
         indices = {index.name for index in self.indices}
         return {name: self.symbol_types.get(name, dtype) for name, dtype in found.items() if name not in indices}
 
@@ -195,11 +207,11 @@ class Product:
         pairs = [
             *((*matrix.shape, NOT_SQUARE) for matrix in (self.a, self.b) if triangle_of(matrix)),
             (self.k, self.b.shape[0], "K differs between A's columns and B's rows; make them equal"),
-            (self.m, self.y.shape[0], "M differs between A's rows and the result's; make them equal"),
-            (self.n, self.y.shape[1], "N differs between B's columns and the result's; make them equal"),
+            (self.m, self.result_shape[0], "M differs between A's rows and the result's; make them equal"),
+            (self.n, self.result_shape[1], "N differs between B's columns and the result's; make them equal"),
         ]
         if self.addend:
             complaint = "the added matrix and the result differ in shape; make them equal"
-            pairs += [(*sizes, complaint) for sizes in zip(self.addend.shape, self.y.shape, strict=True)]
+            pairs += [(*sizes, complaint) for sizes in zip(self.addend.shape, self.result_shape, strict=True)]
         own = [Requirement(exact(left), exact(right), complaint) for left, right, complaint in pairs]
         return [*own, *self.more_requirements]
