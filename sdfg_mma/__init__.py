@@ -21,6 +21,7 @@ from sdfg_mma.fusion.transformations import (
     BatchMap,
     FuseChain,
     FuseEpilogue,
+    FuseMaps,
     FusePrologue,
     RecognizeContraction,
 )
@@ -44,6 +45,7 @@ __all__ = [
     "Emulator",
     "FuseChain",
     "FuseEpilogue",
+    "FuseMaps",
     "FusePrologue",
     "GpuArch",
     "GpuMmaExpander",

@@ -16,8 +16,8 @@ from sdfg_mma.errors import MmaError, UnsupportedProduct
 from sdfg_mma.files import draft_of
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.passes.report import ReportEntry
-from sdfg_mma.product.fused import FusedNode, ProductChain
-from sdfg_mma.product.reading import read_chain, read_contraction
+from sdfg_mma.product.fused import FusedMap, FusedNode, ProductChain
+from sdfg_mma.product.reading import read_chain, read_contraction, read_nest
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _LONGEST_CAUSE = 200
@@ -53,6 +53,8 @@ def _parse_our_records(sdfg: dace.SDFG) -> None:
         with contextlib.suppress(UnsupportedProduct):
             if isinstance(node, ProductCheck):
                 ReportEntry.of(node, GpuArch.from_json(node.arch))
+            elif isinstance(node, FusedMap):
+                read_nest(state, node)
             elif isinstance(node, FusedNode):
                 (read_chain if isinstance(node, ProductChain) else read_contraction)(state, node)
 

@@ -14,7 +14,7 @@ from sdfg_mma.expansions.builder.runs import Flat, Registers, RunBuilder
 from sdfg_mma.expansions.builder.steps import Place, append_steps
 from sdfg_mma.graph.extents import Extent, at_least, at_most, unravel
 from sdfg_mma.planning.nests import THREADS, Level, NestPlan
-from sdfg_mma.product.elementwise import position
+from sdfg_mma.product.elementwise import Step, position
 from sdfg_mma.product.matrix import Pair
 from sdfg_mma.product.tensor import Tensor
 
@@ -90,7 +90,7 @@ class Values:
 
     def compute(self, level: Level, wanted: Iterable[int], origin: Pair) -> None:
         """What they need of earlier levels, and of reductions, must be in its registers."""
-        wanted, steps = set(wanted) - self._known, []
+        wanted, steps = set(wanted) - self._known, list[Step]()
         needed = set(wanted)
         for step in reversed(self._program.steps):
             if not needed.isdisjoint(step.outputs.values()):

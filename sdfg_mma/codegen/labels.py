@@ -1,5 +1,6 @@
 """Users' labels may hold anything. DaCe writes them as they are: into C++ names and comments, and into HTML."""
 
+import ast
 import functools
 import html
 import re
@@ -62,3 +63,10 @@ def _rename_blocks(region: AbstractControlFlowRegion) -> None:
     for block in region.nodes():
         if (name := as_identifier(block.label)) != block.label:
             block.label = dace.utils.find_new_name(name, {other.label for other in region.nodes()})
+
+
+def called_names(tasklet: nodes.Tasklet) -> set[str]:
+    """Of the functions that a Python tasklet calls. DaCe names temporaries after them."""
+    statements = tasklet.code.code if tasklet.language == dace.Language.Python else []
+    calls = (node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Call))
+    return {call.func.id for call in calls if isinstance(call.func, ast.Name)}

@@ -1,5 +1,6 @@
 """Allocating GPU memory: marked temporaries borrow buffers that the program keeps, and References own nothing."""
 
+import functools
 from typing import Any
 
 import dace
@@ -11,7 +12,7 @@ from dace.codegen.target import TargetCodeGenerator
 from sdfg_mma.codegen.environments import MmaHost
 from sdfg_mma.codegen.printing import in_64_bits
 
-BORROWED_KEY = "borrowed"  # in the `location` of a container
+BORROWED_KEY, SLOT_KEY = "borrowed", "slot"  # in the `location` of a container; those of one slot share a buffer
 _GLOBAL = dace.StorageType.GPU_Global
 
 
@@ -23,7 +24,7 @@ class MemoryTarget(TargetCodeGenerator):
     title = "MMA memory"
 
     def __init__(self, frame: Any, sdfg: dace.SDFG) -> None:
-        self.dispatcher = frame.dispatcher
+        self.dispatcher, self._slots = frame.dispatcher, dict[str, str]()  # the first pointer to each
         tasklets = (node for node, _ in sdfg.all_nodes_recursive() if isinstance(node, nodes.Tasklet))
         borrows = any(BORROWED_KEY in desc.location for _, _, desc in sdfg.arrays_recursive())
         if borrows or any(MmaHost.full_class_path() in tasklet.environments for tasklet in tasklets):
@@ -55,10 +56,19 @@ class MemoryTarget(TargetCodeGenerator):
         self.dispatcher.defined_vars.add(name, DefinedType.Pointer, pointer)
         self.dispatcher.used_environments.add(MmaHost.full_class_path())
         size = f"{in_64_bits(desc.total_size)} * {desc.dtype.bytes}"
-        allocations.write(f"{name} = sdfg_mma_borrow(__state, {size});", cfg, state_id, node)
+        allocations.write(f"{name} = {self._buffer(sdfg, desc, name, size)};", cfg, state_id, node)
         if node.setzero:
             zeroing = f"cudaMemsetAsync({name}, 0, {size}, __state->gpu_context->streams[0])"
             allocations.write(f"DACE_GPU_CHECK({zeroing});", cfg, state_id, node)
+
+    def _buffer(self, sdfg: dace.SDFG, desc: data.Data, name: str, size: str) -> str:
+        if (slot := desc.location.get(SLOT_KEY)) is not None and sdfg.parent is None:
+            if self._slots.setdefault(slot, name) != name:
+                return f"reinterpret_cast<{desc.dtype.ctype} *>({self._slots[slot]})"
+            sharers = (one for one in sdfg.arrays.values() if one.location.get(SLOT_KEY) == slot)
+            sizes = dict.fromkeys(f"{in_64_bits(one.total_size)} * {one.dtype.bytes}" for one in sharers)
+            size = functools.reduce("sdfg_mma_larger({}, {})".format, sizes)
+        return f"sdfg_mma_borrow(__state, {size})"
 
     def deallocate_array(
         self, sdfg: dace.SDFG, cfg: Any, dfg: Any, state_id: int, node: nodes.AccessNode, desc: data.Data, *streams: Any

@@ -12,9 +12,11 @@ from dace.sdfg.utils import dfs_topological_sort
 from sdfg_mma import nodes as blocks
 from sdfg_mma.codegen.launch import Launch
 from sdfg_mma.nodes import barriers, host, queues, roles
+from sdfg_mma.nodes.headings import Heading
 
 _MOVES = blocks.FragmentLoad | blocks.FragmentStore | blocks.TileLoad | blocks.TileStore | blocks.TilePack
 _MOVES |= blocks.TmaLoad | blocks.TmaStore | blocks.TensorMapPrefetch | blocks.PatchCopy | blocks.IndexLoad
+_MOVES |= blocks.RunLoad | blocks.RunStore
 _KINDS_BY_MODULE = {host.__name__: "setup"} | {module.__name__: "ordering" for module in (barriers, queues, roles)}
 
 
@@ -113,14 +115,14 @@ def _of_code(state: dace.SDFGState, node: nodes.CodeNode) -> Step:
     detail += f"; reads {reads}" * bool(reads) + f"; writes {writes}" * bool(writes)
     if isinstance(node, blocks.FragmentMma):
         return Step("mma", node.label, f"{detail}; {node.instruction}")
-    if isinstance(node, blocks.ProductCheck):
+    if isinstance(node, Heading):
         return Step("setup", f"{node.label} of {node.subject}", detail)
     kind = "move" if isinstance(node, _MOVES) else _KINDS_BY_MODULE.get(type(node).__module__, "arithmetic")
     return Step(kind, node.label, detail)
 
 
 def _heads_product(sdfg: dace.SDFG) -> bool:
-    return any(isinstance(node, blocks.ProductCheck) for state in sdfg.states() for node in state.nodes())
+    return any(isinstance(node, Heading) for state in sdfg.states() for node in state.nodes())
 
 
 def _scope(kind: str, heading: str, body: tuple[Step, ...]) -> Step:

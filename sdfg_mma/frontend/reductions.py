@@ -8,6 +8,7 @@ import dace
 import numpy as np
 import sympy
 
+from sdfg_mma.arch.types import component_type
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.variables import Variables
 
@@ -34,6 +35,11 @@ class Reductions(Variables):
         source = a if working == own else self.copy(a, working)
         if kind == "prod":
             result = self.daces("dace.reduce", "lambda a, b: a * b", source, None, axes, 1, **more)
+        elif kind == "mean":  # DaCe's adds states outside the loop that it is in
+            count = f"dace.{component_type(working).to_string()}({dace.symbolic.symstr(self._count(a, axis))})"
+            result = self.elementwise(
+                node, "mean", f"__in1 / {count}", [self.daces("numpy.sum", source, axis, **more)], working
+            )
         else:
             result = self.daces(f"numpy.{kind}", source, axis, **more)
         result = result if working == wanted else self.copy(result, wanted)

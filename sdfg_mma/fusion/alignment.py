@@ -93,12 +93,12 @@ def _ways_to_join(
 ) -> Iterator[tuple[Nest, Nest]]:
     yield first, second
     if not shared:
-        yield (flat := _flattened(first, own, names)), second
-        yield first, (other_flat := _flattened(second, other, names))
+        yield (flat := flattened(first, own, names)), second
+        yield first, (other_flat := flattened(second, other, names))
         yield flat, other_flat
 
 
-def _flattened(nest: Nest, role: str, names: Iterator[str]) -> Nest:
+def flattened(nest: Nest, role: str, names: Iterator[str]) -> Nest:
     """With as few indices in one operand as all of them allow."""
     indices = [mode.index for mode in nest.program.operands[role].by_stride]
     for place in reversed(range(len(indices) - 1)):

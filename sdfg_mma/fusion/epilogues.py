@@ -110,7 +110,9 @@ def _with_producer(flow: Flow, product: ProductStatement, producer: MapStatement
         flow.check_unchanged(source, until=product)
     if (value := next((value for value, source in epilogue.loads if source is uses[0]), None)) is None:
         raise Unfusable("it prepares no operand of the epilogue")
-    if (parts := common_parts(uses[0], result, new_indices(product.work.extents))) is None or uses[0].affine:
+    if (parts := common_parts(uses[0], result, new_indices(product.work.extents))) is None or any(
+        own[1:] for own in parts[0].values()
+    ):
         raise Unfusable("the epilogue reads its result along a diagonal, or in another shape")
     _check_operands(program := producer.program.split(parts[1]))
     joined = epilogue.adopting(program, {result_value: value})

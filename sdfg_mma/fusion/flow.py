@@ -125,12 +125,10 @@ class Flow:
             return None
         # An order that only ties it to the reader holds once the two are one.
         ordered = {one for one in self.graph.succ[producer] if one not in (tensor.access, reader)}
-        is_simple = len(producer.results) == 1 and not (
-            ordered or producer.program.reductions or producer.results[0].affine
-        )
+        is_simple = len(producer.results) == 1 and not (ordered or producer.program.reductions)
         waits = any(orders for _, _, orders in self.graph.in_edges(producer, "orders"))
         is_simple = is_simple and (not waits or len(self.graph.succ[tensor.access]) == 1)
-        is_simple = is_simple and sorted(filter(None, producer.results[0].indices)) == sorted(producer.extents)
+        is_simple = is_simple and sorted(producer.results[0].own_indices) == sorted(producer.extents)
         return producer if is_simple and self.is_private(tensor.access) else None
 
     def check_unchanged(self, source: Tensor, until: Statement) -> None:

@@ -18,11 +18,12 @@ from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.loops import Lifting
 from sdfg_mma.fusion.neighbours import fuse_statements
 from sdfg_mma.fusion.placement import Placement
+from sdfg_mma.fusion.scalar_loops import is_triangular, map_scalar_loops
 from sdfg_mma.fusion.scope import Scope
 from sdfg_mma.fusion.statements import ProductStatement, Statement, is_memcpy
 from sdfg_mma.fusion.states import join_all, join_states
 from sdfg_mma.graph.uses import Uses
-from sdfg_mma.nodes.headings import Heading
+from sdfg_mma.nodes.headings import heading_of
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.fused import FusedMap
 from sdfg_mma.product.reading import is_product
@@ -75,39 +76,50 @@ def host_graphs(sdfg: dace.SDFG) -> Iterator[dace.SDFG]:
 
 
 def _is_expansion(node: nodes.NestedSDFG) -> bool:
-    return bool(node.no_inline) and any(isinstance(one, Heading) for one, _ in node.sdfg.all_nodes_recursive())
+    return bool(node.no_inline) and any(heading_of(one) for one, _ in node.sdfg.all_nodes_recursive())
 
 
 class _Fusion:
     def __init__(self, sdfg: dace.SDFG, policy: Policy, notes: Notes) -> None:
         self._sdfg, self._policy, self._batching, self.notes = sdfg, policy, policy.batching, notes
-        self._uses = Uses(sdfg)
-        self._placement = Placement(self._uses, everything_moves=policy.everything_moves)
         self._free_symbols = functools.cache(lambda block: block.free_symbols)
 
     def run(self) -> None:
-        sdfg, uses = self._sdfg, self._uses
+        sdfg = self._sdfg
+        self._map_scalar_loops(is_triangular)  # before their inner loops become kernels
+        self._survey()
         for state in sdfg.states():
             self._replace_maps(state)
         loops = [region for region in sdfg.all_control_flow_regions() if isinstance(region, LoopRegion)]
         for loop in reversed(loops):
             self._replace_loop(loop)
+        if self._map_scalar_loops(lambda _: True):
+            self._survey()
+        uses = self._uses
         on_gpu = self._placement.everything_moves or any(desc.storage == _GLOBAL for desc in sdfg.arrays.values())
         join_states(sdfg, uses, everything=on_gpu)
         for state in sdfg.states():
             flow = Flow(Scope(state, uses).general(), placement=self._placement)
             fuse_statements(flow, self._policy.arch)
             for node, reason in flow.unread.items():
-                self.notes[node].append(reason)
+                self.notes[node].append(f"it is no kernel of ours, since {reason}")
             for statement, node in _commit(flow).items():
                 earlier = [note for old in statement.nodes[:1] for note in self.notes.pop(old, [])]
                 kept = _kept_temporaries(flow, statement) if isinstance(statement, ProductStatement) else ()
                 self.notes[node] = [*earlier, *statement.refusals.values(), *kept]
 
+    def _survey(self) -> None:
+        self._uses = Uses(self._sdfg)
+        self._placement = Placement(self._uses, everything_moves=self._policy.everything_moves)
+
+    def _map_scalar_loops(self, is_wanted: Callable[[LoopRegion], bool]) -> bool:
+        return self._policy.everything_moves and map_scalar_loops(self._sdfg, is_wanted)
+
     def _replace_maps(self, state: dace.SDFGState) -> None:
         if not any(isinstance(node, nodes.MapEntry) for node in state.nodes()):
             return
         scope = Scope(state, self._uses)
+        change: Callable[[], object]
         for entry in [node for node in scope.children if isinstance(node, nodes.MapEntry)]:
             products = _products_in(scope.contents(entry))
             try:
@@ -136,7 +148,7 @@ class _Fusion:
             check_nothing_leaks(loop, self._free_symbols)
         except MmaError as refusal:
             self._note(products, f"the loop over {loop.loop_variable} is not batched, since {refusal}")
-            self.notes[loop].append(str(refusal))
+            self.notes[loop] += [] if products else [f"the loop over {loop.loop_variable} is no map, since {refusal}"]
         else:
             decision.replace_loop(loop, uses)
 

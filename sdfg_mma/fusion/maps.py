@@ -13,6 +13,7 @@ from dace.frontend.operations import detect_reduction_type
 
 from sdfg_mma.arch.types import is_element_type
 from sdfg_mma.codegen.guards import has_side_effects
+from sdfg_mma.codegen.labels import called_names
 from sdfg_mma.fusion.reductions import kind_of
 from sdfg_mma.fusion.scope import Axis, Scope, Unfusable, over_iterations, swept
 from sdfg_mma.fusion.statements import MapStatement
@@ -144,7 +145,7 @@ class _MapReader:
                 and (not is_element_type(declared) or (declared != self.types[value] and not is_widened))
             ):
                 raise Unfusable(f"the connector {name} of {tasklet.label} has a type of its own")
-        names = tasklet.free_symbols
+        names = tasklet.free_symbols - called_names(tasklet)
         if tasklet.language == dace.Language.CPP:
             words = set(re.findall(r"[A-Za-z_]\w*", code)) - inputs.keys() - outputs.keys() - tasklet.ignored_symbols
             arrays, code = self.state.sdfg.arrays, f"{{\n{code}\n}}"  # its own variables may hide symbols

@@ -21,7 +21,7 @@ def merge_with_producers(flow: Flow) -> bool:
     merges = 0
     for consumer in flow.maps:
         consumer.refusals.clear()
-        while any(_try(flow, producer, consumer) for producer in _producers(flow, consumer)):
+        while any(try_merging(flow, producer, consumer) for producer in _producers(flow, consumer)):
             merges += 1
     return merges > 0
 
@@ -35,7 +35,7 @@ def merge_siblings(flow: Flow) -> bool:
         others += [one for one in recent[-_NEARBY:] if not (one.extents and statement.extents)]
         for other in dict.fromkeys(others):
             if other in flow.graph and not flow.is_before(statement, other):
-                merges += _try(flow, other, statement, explains=False)
+                merges += try_merging(flow, other, statement, explains=False)
         last_reader |= dict.fromkeys(names, statement)
         recent.append(statement)
     return merges > 0
@@ -48,7 +48,7 @@ def _producers(flow: Flow, consumer: MapStatement) -> list[MapStatement]:
     return sorted((one for one in found if flow.may_merge(one)), key=flow.depth, reverse=True)
 
 
-def _try(flow: Flow, first: MapStatement, second: MapStatement, *, explains: bool = True) -> bool:
+def try_merging(flow: Flow, first: MapStatement, second: MapStatement, *, explains: bool = True) -> bool:
     try:
         nest = _merged(flow, first, second)
     except Unfusable as refusal:

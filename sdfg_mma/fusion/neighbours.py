@@ -1,5 +1,7 @@
 """The order in which a scope's statements take in their neighbours."""
 
+from collections.abc import Callable
+
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.fusion.epilogues import fuse_epilogue
 from sdfg_mma.fusion.flow import Flow
@@ -25,7 +27,7 @@ def fuse_statements(flow: Flow, arch: GpuArch | None) -> None:
 
     Reductions and computed operands bind a product to some tilings, so they move only if it may choose one for `arch`.
     """
-    rounds = [fuse_neighbours, merge_with_producers]
+    rounds: list[Callable[[Flow], bool]] = [fuse_neighbours, merge_with_producers]
     if arch is not None:
         rounds.append(lambda _: any([fuse_reductions(flow, product) for product in flow.products]))
         rounds.append(lambda _: any([fuse_operands(flow, product, arch) for product in flow.products]))

@@ -3,7 +3,7 @@
 import dataclasses
 
 from sdfg_mma.arch.gpus import GpuArch
-from sdfg_mma.fusion.alignment import common_parts, new_indices
+from sdfg_mma.fusion.alignment import common_parts, flattened, new_indices
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
@@ -46,11 +46,18 @@ def _computing(flow: Flow, product: ProductStatement, role: str, producer: MapSt
     _check_is_only_for(flow, product, operand, producer)
     if work.triangles[side] or work.prologues[side]:
         raise Unfusable("the operand is a triangle, or has a prologue already")
-    ((value, result),) = producer.program.stores
-    parts = common_parts(operand, result, new_indices(work.extents))
-    if parts is None or any(own[1:] for own in parts[0].values()) or (producer.nest.has_tables and result.affine):
+    nest, names = producer.nest, new_indices({*work.extents, *producer.extents})
+    if operand.affine and not nest.has_tables:
+        nest = flattened(nest, "y", names)
+    ((value, result),) = nest.program.stores
+    parts = common_parts(operand, result, names)
+    if (
+        parts is None
+        or any(own[1:] for own in parts[0].values())
+        or (nest.has_tables and (operand.affine or result.affine))
+    ):
         raise Unfusable("the product reads its result in part, or in another shape")
-    program = dataclasses.replace(producer.program.split(parts[1]), stores=())
+    program = dataclasses.replace(nest.program.split(parts[1]), stores=())
     sources = [source for _, source in program.loads]
     for source in sources:
         flow.check_unchanged(source, until=product)

@@ -52,7 +52,7 @@ def _folded(flow: Flow, product: ProductStatement, role: str, producer: MapState
     if len(term.tensors) - len(scalars) != 1:
         raise Unfusable("it is no transpose, scaling or widening of one operand")
     (source,) = (tensor for tensor in term.tensors if tensor.own_indices)
-    if source.affine or source.is_table or operand.affine:
+    if source.affine or source.is_table or operand.affine or result.affine:
         raise Unfusable("it gathers, reverses or reshapes")
     if set(source.own_indices) != producer.extents.keys():
         raise Unfusable("it broadcasts")

@@ -28,6 +28,7 @@ from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.fused import IMPLEMENTATION, FusedMap, FusedNode, GroupedProduct
 from sdfg_mma.product.reading import is_ours, is_product, read_contraction, read_nest
 from sdfg_mma.product.temporaries import Widening, widening_of
+from sdfg_mma.product.tensor import Tensor, typical
 
 
 class Reading:
@@ -55,7 +56,7 @@ class Reading:
             if widening:
                 scope.widened |= dict.fromkeys(widening.carriers, widening.wide)
                 self.widenings.append(widening)
-            work = work.mapped(lambda tensor: scope.past_views(scope.checked(tensor)))
+            work = work.mapped(lambda tensor: self._past_views(scope.checked(tensor)))
             if isinstance(work.y.desc, data.View) and work.y.dtype != scope.dtype(work.y.name):
                 raise Unfusable("its result is converted through a view")
             if work.addend and work.addend.access is work.y.access:
@@ -69,6 +70,17 @@ class Reading:
         else:
             work = work.noting(remark=widening.remark) if widening else work
             self.statements.append(ProductStatement(label=node.label, nodes=[node], work=work, changed=bool(widening)))
+
+    def _past_views(self, tensor: Tensor) -> Tensor:
+        """Past a reshape only to a whole temporary, which may vanish; a view of anything else serves as well."""
+        plain = self._scope.past_views(tensor)
+        if plain.affine or not isinstance(plain.desc, data.View):
+            return plain
+        reshaped = self._scope.past_views(plain, reshapes=True)
+        is_whole = (
+            reshaped.start == 0 and not reshaped.has_gaps and all(typical(one.stride) > 0 for one in reshaped.by_stride)
+        )
+        return reshaped if is_whole and self._scope.uses.is_temporary(reshaped.name) else plain
 
     def _as_reduction(self, node: nodes.LibraryNode, work: Contraction) -> MapStatement | None:
         """A dot product is a reduction where that lets it share a kernel with maps."""

@@ -43,7 +43,7 @@ class Statement:
     def results(self) -> list[Tensor]:
         raise NotImplementedError
 
-    def add_to(self, state: dace.SDFGState) -> nodes.Node:
+    def add_to(self, state: dace.SDFGState) -> dace.nodes.Node:
         """A new node that does its work."""
         raise NotImplementedError
 

@@ -1,6 +1,7 @@
 """Each step of fusion as a DaCe transformation."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,8 @@ from sdfg_mma.fusion.bodies import chain_of_loop, chain_of_map
 from sdfg_mma.fusion.contractions import Recognition
 from sdfg_mma.fusion.epilogues import fuse_epilogue
 from sdfg_mma.fusion.flow import Flow
+from sdfg_mma.fusion.merging import try_merging
+from sdfg_mma.fusion.placement import Placement
 from sdfg_mma.fusion.prologues import fuse_prologue
 from sdfg_mma.fusion.scope import Scope, Unfusable
 from sdfg_mma.fusion.statements import ProductStatement
@@ -106,6 +109,23 @@ class FusePrologue(_Step, transformation.SingleStateTransformation):
 
     def decide(self, graph: dace.SDFGState) -> Change:
         return fusing(graph, self.product, fuse_prologue)
+
+
+@transformation.explicit_cf_compatible
+class FuseMaps(_Step, transformation.SingleStateTransformation):
+    """Merges a map or a reduction that writes an array with one that reads it."""
+
+    array = transformation.PatternNode(nodes.AccessNode)
+
+    def decide(self, graph: dace.SDFGState) -> Change:
+        scope = _top_of(graph, self.array).general()
+        flow = Flow(scope, placement=Placement(scope.uses, everything_moves=True))
+        readers = [one for one in flow.graph.succ.get(self.array, ()) if flow.may_merge(one)]
+        writers = [one for one in flow.graph.pred.get(self.array, ()) if flow.may_merge(one)]
+        if not any(try_merging(flow, *pair) for pair in itertools.product(writers, readers)):
+            refusals = [refusal for reader in readers for refusal in reader.refusals.values()]
+            raise Unfusable("; ".join(refusals) or "it does not lie between two maps or reductions")
+        return flow.commit
 
 
 @transformation.explicit_cf_compatible

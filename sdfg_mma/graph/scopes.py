@@ -8,6 +8,8 @@ import networkx as nx
 import sympy
 from dace import nodes, subsets
 from dace.sdfg import utils
+from dace.sdfg.analysis.cfg import blockorder_topological_sort
+from dace.sdfg.state import LoopRegion
 
 from sdfg_mma.graph.extents import exact, substitute
 
@@ -36,18 +38,47 @@ def in_kernel(state: dace.SDFGState, node: nodes.Node) -> bool:
     return enclosing_map(state, node, dace.ScheduleType.GPU_Device) is not None
 
 
-def in_program_order(sdfg: dace.SDFG) -> Iterator[tuple[dace.SDFGState, nodes.LibraryNode]]:
-    """All library nodes, those of a state by their data flow and their source lines."""
+def loops_around(block: Any) -> list[LoopRegion]:
+    """Within its own graph, the outermost first."""
+    if (outer := block.parent_graph) is None or isinstance(outer, dace.SDFG):
+        return []
+    return [*loops_around(outer), *([outer] if isinstance(outer, LoopRegion) else [])]
+
+
+def states_in_order(sdfg: dace.SDFG) -> list[dace.SDFGState]:
+    """As the program's text has them, less those that nothing leads to."""
+    blocks = blockorder_topological_sort(sdfg) if sdfg.nodes() else ()
+    return [block for block in blocks if isinstance(block, dace.SDFGState)]
+
+
+def nodes_in_order(state: dace.SDFGState) -> Iterator[nodes.Node]:
+    """By their data flow and their source lines."""
 
     def line(node: nodes.Node) -> int:
         return int(node.debuginfo.start_line or 0) if isinstance(node, nodes.CodeNode) and node.debuginfo else -1
 
+    return iter(nx.lexicographical_topological_sort(state.nx, key=line))
+
+
+def in_program_order(sdfg: dace.SDFG) -> Iterator[tuple[dace.SDFGState, nodes.CodeNode]]:
+    """All library nodes and tasklets."""
     for state in sdfg.states():
-        for node in nx.lexicographical_topological_sort(state.nx, key=line):
+        for node in nodes_in_order(state):
             if isinstance(node, nodes.NestedSDFG):
                 yield from in_program_order(node.sdfg)
-            elif isinstance(node, nodes.LibraryNode):
+            elif isinstance(node, nodes.CodeNode):
                 yield state, node
+
+
+def copy_ends(state: dace.SDFGState, node: nodes.Node) -> list[tuple[nodes.AccessNode, nodes.AccessNode]]:
+    """Of each copy into this node."""
+    edges = state.in_edges(node) if isinstance(node, nodes.AccessNode) else []
+    paths = (state.memlet_path(edge) for edge in edges if edge.data.data and edge.dst_conn not in ("views", "set"))
+    return [
+        (path[0].src, node)
+        for path in paths
+        if isinstance(path[0].src, nodes.AccessNode) and path[0].src_conn != "views"
+    ]
 
 
 def in_outermost_symbols(sdfg: dace.SDFG, value: Any) -> sympy.Expr | None:

@@ -114,6 +114,7 @@ class LowerBlock(ExpandTransformation):
         (tasklet,) = set(state.nodes()) - before
         own = MmaHost if tasklet.language == dace.Language.Python else MmaDevice
         tasklet.environments = {one.full_class_path() for one in (own, *block.launch_needs)}
+        tasklet.code_exit = properties.CodeBlock(block.keepsake(), dace.Language.CPP)
 
 
 @dace.library.node
@@ -149,6 +150,10 @@ class Block(SavedByPublicName):
     def lower(self, site: Site) -> str:
         """The tasklet's code: CUDA on the device, Python on the host."""
         raise NotImplementedError
+
+    def keepsake(self) -> str:
+        """A comment that its tasklet carries."""
+        return ""
 
     def runs_on_host(self, site: Site) -> bool:
         return False

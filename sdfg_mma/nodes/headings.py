@@ -1,8 +1,11 @@
 """The nodes in which an expanded graph keeps what it knows of a product, or of a fused map."""
 
 import json
+import zlib
+from typing import Any
 
-from dace import properties
+import dace
+from dace import nodes, properties, serialize
 
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.codegen.labels import as_message, text_property
@@ -11,6 +14,7 @@ from sdfg_mma.nodes.block import Site
 from sdfg_mma.nodes.host import HostBlock
 from sdfg_mma.product.product import Requirement
 
+_KEEPSAKE = "// sdfg_mma_heading_"
 LARGEST_EXTENT = 2**31 - 2**16  # positions in a matrix, a tile's overhang included, are 32-bit
 TOO_LARGE = f"M, N and K may be at most {LARGEST_EXTENT}; split the product"
 
@@ -30,6 +34,12 @@ class Heading(HostBlock):
     late_reads = properties.Property(
         dtype=str, default="", desc="The connectors that the program reads after it has written a result"
     )
+
+    def keepsake(self) -> str:
+        """As one word, which no renaming of symbols reaches into."""
+        fields = {"kind": type(self).__name__, "attributes": serialize.all_properties_to_json(self)}
+        fields["attributes"].pop("guid", None)
+        return _KEEPSAKE + zlib.compress(json.dumps(fields).encode()).hex()
 
 
 @properties.make_properties
@@ -82,3 +92,13 @@ class ProductCheck(Heading):
             return "\n".join(f"if (!({test})) __trap();" for test, _ in tests)
         subject = f"{as_message(self.subject)} (product {self.serial})"
         return "\n".join(f"sdfg_mma_require({test}, {json.dumps(f'{subject}: {why}')})" for test, why in tests)
+
+
+def heading_of(node: Any) -> Heading | None:
+    """The heading that a node is, or was until `auto_optimize` or `expand_library_nodes` made a tasklet of it."""
+    if not (isinstance(node, nodes.Tasklet) and (text := node.code_exit.as_string or "").startswith(_KEEPSAKE)):
+        return node if isinstance(node, Heading) else None
+    fields = json.loads(zlib.decompress(bytes.fromhex(text.removeprefix(_KEEPSAKE))))
+    heading = (MapHeading if fields["kind"] == MapHeading.__name__ else ProductCheck)(node.label)
+    serialize.set_properties_from_json(heading, fields, {"version": dace.__version__}, ignore_properties={"guid"})
+    return heading

@@ -1,5 +1,7 @@
 """The steps of a reduction: each thread's accumulators, and combining them with those of other threads."""
 
+from typing import ClassVar
+
 from dace import properties
 
 from sdfg_mma.arch.instructions import WARP
@@ -19,7 +21,7 @@ def kind_tag(kind: str) -> str:
 @properties.make_properties
 class _Reducing(Block):
     ordered = False
-    writes = ("_result",)
+    writes: ClassVar[tuple[str, ...]] = ("_result",)
 
     kind = kind_property()
 

@@ -8,6 +8,7 @@ import dace.library
 from dace import nodes, properties
 from dace.libraries import blas
 from dace.libraries.blas.nodes.matmul import MatMul, SpecializeMatMul
+from dace.libraries.linalg import Transpose
 from dace.sdfg import utils
 from dace.transformation import transformation
 
@@ -162,6 +163,7 @@ def _configured_arch() -> str | None:
 
 
 # As the library's default, "MMA" is asked of every BLAS node. Those that are no products go their usual way.
-for _kind in (*PRODUCT_NODES, FusedMap, blas.Axpy, blas.Ger):
+# Without it, `auto_optimize` would give the transpose before a product to cuBLAS.
+for _kind in (*PRODUCT_NODES, FusedMap, blas.Axpy, blas.Ger, Transpose):
     dace.library.register_expansion(_kind, IMPLEMENTATION)(type(f"Expand{_kind.__name__}Mma", (_ExpandByName,), {}))
 MatMul.register_implementation("specialize", _Specialize)

@@ -2,6 +2,9 @@
 
 import dace
 
+from sdfg_mma.codegen.labels import called_names
+from sdfg_mma.graph.uses import Uses
+
 # The keywords that Python lacks, and the macros and built-in variables that every CUDA file has.
 _RESERVED = frozenset(
     """alignas alignof and_eq asm auto bitand bitor bool case catch char char8_t char16_t char32_t co_await co_return
@@ -27,6 +30,25 @@ def rename_reserved(sdfg: dace.SDFG, *, arguments_too: bool = True) -> dict[str,
     names = {name: dace.utils.find_new_name(f"{name}_", used) for name in changed}
     rename_everywhere(sdfg, names)
     return {old: new for old, new in names.items() if old in given}
+
+
+def rename_shadowing(sdfg: dace.SDFG) -> None:
+    """A temporary such as that of `A.conj()` would hide the function that fills it."""
+    for graph in sdfg.all_sdfgs_recursive():
+        tasklets = (node for state in graph.states() for node in state.nodes() if isinstance(node, dace.nodes.Tasklet))
+        for name in sorted({name for tasklet in tasklets for name in called_names(tasklet)} & graph.arrays.keys()):
+            if Uses(graph).is_temporary(name):
+                _rename_container(
+                    graph, name, dace.utils.find_new_name(f"{name}_result", {*graph.arrays, *graph.symbols})
+                )
+
+
+def _rename_container(sdfg: dace.SDFG, old: str, new: str) -> None:
+    """DaCe's own renaming would reach into the tasklets."""
+    sdfg.arrays[new] = sdfg.arrays.pop(old)
+    for state in sdfg.states():
+        for user in (*state.data_nodes(), *(edge.data for edge in state.edges())):
+            user.data = new if user.data == old else user.data
 
 
 def rename_everywhere(sdfg: dace.SDFG, names: dict[str, str], dtype: dace.typeclass | None = None) -> None:

@@ -18,7 +18,8 @@ from sdfg_mma.passes.decisions import Decision, decide_all
 from sdfg_mma.passes.divisions import pin_divisions
 from sdfg_mma.passes.grids import fit_grids
 from sdfg_mma.passes.leftovers import check_leftovers
-from sdfg_mma.passes.names import rename_reserved
+from sdfg_mma.passes.lifetimes import share_temporaries
+from sdfg_mma.passes.names import rename_reserved, rename_shadowing
 from sdfg_mma.passes.numpy_rules import follow_numpy
 from sdfg_mma.passes.offload import communicates_on_host, move_arguments_to_gpu, needs_offload, offload
 from sdfg_mma.passes.options import Options
@@ -109,12 +110,13 @@ def _expand(job: Job) -> None:
 
 
 def _report(job: Job) -> None:
-    job.report = Report.of(job.sdfg, job.refusals, job.options.arch)
+    job.report = Report.of(job.sdfg, job.refusals, job.options.arch, job.notes)
 
 
 PASSES = (
     Pass(Phase.NORMALIZE, lambda job: make_labels_identifiers(job.sdfg)),
     Pass(Phase.NORMALIZE, lambda job: rename_reserved(job.sdfg, arguments_too=False)),
+    Pass(Phase.NORMALIZE, lambda job: rename_shadowing(job.sdfg)),
     Pass(Phase.NORMALIZE, lambda job: pin_divisions(job.sdfg)),
     Pass(Phase.NORMALIZE, lambda job: substitute_constants(job.sdfg)),
     Pass(Phase.NORMALIZE, lambda job: run_maps_forwards(job.sdfg)),
@@ -127,6 +129,7 @@ PASSES = (
     Pass(Phase.REPAIR, lambda job: repair_copies(job.sdfg)),
     Pass(Phase.REPAIR, lambda job: follow_numpy(job.sdfg)),
     Pass(Phase.REPAIR, lambda job: place_guards(job.sdfg)),
+    Pass(Phase.REPAIR, lambda job: share_temporaries(job.sdfg), only_for_call=True),
     Pass(Phase.REPORT, _report),
     Pass(Phase.REPORT, lambda job: make_library_labels_identifiers(job.sdfg, only_with="<")),
     Pass(Phase.REPORT, lambda job: check_leftovers(job.sdfg, job.report), only_for_call=True),

@@ -8,9 +8,12 @@ from dace.sdfg.scope import is_devicelevel_gpu
 
 from sdfg_mma.codegen.environments import MmaHost
 from sdfg_mma.codegen.memory import BORROWED_KEY
-from sdfg_mma.graph.scopes import enclosing_maps
+from sdfg_mma.graph.scopes import copy_ends, enclosing_maps
+from sdfg_mma.nodes import Block
 
 Lifetime, Schedule, Storage = dace.AllocationLifetime, dace.ScheduleType, dace.StorageType
+_SEEN_BY_GPU = Storage.GPU_Global, Storage.CPU_Pinned
+_PARALLEL_ON_HOST = [one for one in dace.dtypes.CPU_SCHEDULES if one != Schedule.Sequential]
 
 
 def borrow_temporaries(sdfg: dace.SDFG) -> None:
@@ -27,11 +30,18 @@ def borrow_temporaries(sdfg: dace.SDFG) -> None:
 
 
 def drop_host_waits(sdfg: dace.SDFG) -> None:
-    """Drops DaCe's wait at the end of each state, unless the host ever looks at what the GPU made."""
+    """Drops DaCe's wait at the end of each state that copies nothing to or from the host.
+
+    All stay if the host runs code that might look at what the GPU made, such as a callback.
+    """
     states = [state for graph in sdfg.all_sdfgs_recursive() for state in graph.states()]
     host_states = [state for state in states if not is_devicelevel_gpu(state.sdfg, state, None)]
-    if all(_only_queues_work(state, node) for state in host_states for node in _host_nodes(state, None)):
-        for state in host_states:
+    waiting = [
+        (state, node) for state in host_states for node in _host_nodes(state, None) if why_host_waits(state, node)
+    ]
+    is_pinned = any(desc.storage == Storage.CPU_Pinned for _, _, desc in sdfg.arrays_recursive())
+    if not is_pinned and all(isinstance(node, nodes.AccessNode) for _, node in waiting):
+        for state in set(host_states) - {state for state, _ in waiting}:
             state.nosync = True
 
 
@@ -51,24 +61,22 @@ def _host_nodes(state: dace.SDFGState, scope: nodes.EntryNode | None) -> list[no
     return [*own, *(node for loop in loops for node in _host_nodes(state, loop))]
 
 
-def _only_queues_work(state: dace.SDFGState, node: nodes.Node) -> bool:
-    if isinstance(node, nodes.AccessNode):
-        sources = [state.memlet_path(edge)[0].src for edge in state.in_edges(node) if not edge.data.is_empty()]
-        copied = [source.desc(state.sdfg) for source in sources if isinstance(source, nodes.AccessNode)]
-        desc = node.desc(state.sdfg)
-        on_gpu = desc.storage == Storage.GPU_Global
+def why_host_waits(state: dace.SDFGState, node: nodes.Node) -> str:
+    """For a node that the host runs; empty if it only queues work."""
+    sdfg, everywhere = state.sdfg, "so the host waits after every state"
+    for source, target in copy_ends(state, node):
         # A copy from the host too must end within the call, while its source lives.
-        crosses = any((one.storage == Storage.GPU_Global) != on_gpu for one in copied)
-        return (on_gpu or isinstance(desc, data.Scalar)) and not crosses
-    if isinstance(node, nodes.Tasklet):  # ours only look at addresses
-        touched = [state.sdfg.arrays[edge.data.data] for edge in state.all_edges(node) if edge.data.data]
-        is_arithmetic = not node.has_side_effects(state.sdfg) and all(
-            one.storage != Storage.GPU_Global for one in touched
-        )
-        return is_arithmetic or MmaHost.full_class_path() in node.environments
-    if isinstance(node, nodes.MapEntry):
-        return (
-            node.map.schedule not in (*dace.dtypes.CPU_SCHEDULES, Schedule.Default)
-            or node.map.schedule == Schedule.Sequential
-        )
-    return isinstance(node, nodes.NestedSDFG | nodes.MapExit)
+        on_gpu = [end.desc(sdfg).storage == Storage.GPU_Global for end in (source, target)]
+        if on_gpu[0] != on_gpu[1]:
+            return f"{source.data} is copied {'to' if on_gpu[0] else 'from'} the host"
+    if isinstance(node, nodes.Tasklet) and MmaHost.full_class_path() not in node.environments:  # ours read no element
+        touched = [sdfg.arrays[edge.data.data] for edge in state.all_edges(node) if edge.data.data]
+        if node.has_side_effects(sdfg) or any(one.storage in _SEEN_BY_GPU for one in touched):
+            return f"{node.label} runs on the host, {everywhere}"
+    if isinstance(node, nodes.MapEntry) and node.map.schedule in _PARALLEL_ON_HOST:
+        return f"the map {node.map.label} runs on the host, {everywhere}"
+    if isinstance(node, nodes.AccessNode) and node.desc(sdfg).storage == Storage.CPU_Pinned:
+        return f"kernels may use {node.data} in the host's memory, {everywhere}"
+    if isinstance(node, nodes.LibraryNode) and not isinstance(node, Block):
+        return f"{node.label} may call a library, {everywhere}"
+    return ""

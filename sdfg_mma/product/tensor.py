@@ -23,7 +23,7 @@ _LARGE = 1009  # stands for any symbol where strides are ordered
 class Mode(NamedTuple):
     """How one index steps through memory, in elements."""
 
-    index: str
+    index: str  # type: ignore[assignment]  # hides a method of tuples
     extent: sympy.Expr
     stride: sympy.Expr
 

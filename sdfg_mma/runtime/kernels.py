@@ -1,4 +1,4 @@
-"""What the compiler made of our kernels."""
+"""What the compiler made of a program's kernels."""
 
 import functools
 import re
@@ -10,11 +10,10 @@ from sdfg_mma.tables import as_html_fields
 
 _MODULE = re.compile(r"^\.version.*?(?=^Fatbin|\Z)", re.MULTILINE | re.DOTALL)
 _ENTRY = re.compile(r"^(?:\.\w+\s+)*\.entry\s+(\w+)", re.MULTILINE)
-_MMA = "mma.sync"
 
 
 class Kernel:
-    """One kernel that holds our blocks. `source` is the CUDA that defines it."""
+    """One kernel, ours or DaCe's. `source` is the CUDA that defines it."""
 
     def __init__(self, build: Build, name: str, source: str, dynamic_bytes: int, ptx: Callable[[], str]) -> None:
         self.name, self.source = name, source
@@ -74,12 +73,10 @@ class Kernel:
 
 
 def kernels_of(build: Build) -> list[Kernel]:
-    """Those that we launch, each once, and users' own that hold an expanded product."""
-    codes = {build.code(number): slot.is_ours for number, slot in enumerate(build.recipe.slots)}
+    """Each once, and ours before DaCe's."""
+    codes = dict.fromkeys(map(build.code, range(len(build.recipe.slots))))
     modules = [
-        Kernel(build, code.name, code.source, code.shared_bytes, functools.partial(build.ptx, code))
-        for code, is_ours in codes.items()
-        if is_ours or (_MMA in code.source and _MMA in build.ptx(code))
+        Kernel(build, code.name, code.source, code.shared_bytes, functools.partial(build.ptx, code)) for code in codes
     ]
     return modules + _linked_kernels(build)
 
@@ -97,7 +94,7 @@ def _linked_kernels(build: Build) -> list[Kernel]:
             ptx = functools.partial(str, functools.reduce(lambda ptx, other: ptx.replace(other, ""), others, module))
             if name in ours:
                 kernels.append(Kernel(build, name, ours[name].source, ours[name].shared_bytes, ptx))
-            elif _MMA in text:
+            else:
                 source = "".join(file.code for file in host.files if file.generator == "cuda")
                 kernels.append(Kernel(build, name, source, 0, ptx))
     return kernels

@@ -15,7 +15,7 @@ from sdfg_mma.building.progress import Progress
 from sdfg_mma.emulator import Counters, Emulator
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.source import Graph, Source, Specialization
-from sdfg_mma.nodes.headings import Heading
+from sdfg_mma.nodes.headings import heading_of
 from sdfg_mma.passes.options import Options
 from sdfg_mma.runtime.devices import Device, choose_device
 from sdfg_mma.runtime.kernels import Kernel, kernels_of
@@ -162,7 +162,9 @@ def _as_a_guest(call: Callable[[], Any], bound: Arguments) -> Callable[[], Any]:
 
 
 def wanted_arch(sdfg: dace.SDFG, arch: ArchLike) -> GpuArch | None:
-    expanded_for = [GpuArch.from_json(node.arch) for node, _ in sdfg.all_nodes_recursive() if isinstance(node, Heading)]
+    expanded_for = [
+        GpuArch.from_json(heading.arch) for node, _ in sdfg.all_nodes_recursive() if (heading := heading_of(node))
+    ]
     newest = max(expanded_for, key=lambda gpu: gpu.compute_capability, default=None)
     if arch is None:
         return newest

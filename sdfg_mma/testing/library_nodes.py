@@ -9,7 +9,8 @@ from dace import nodes
 from dace.properties import CodeBlock
 
 from sdfg_mma.arch.tiling import MmaTiling
-from sdfg_mma.nodes import ProductCheck, VariantChoice
+from sdfg_mma.nodes import VariantChoice
+from sdfg_mma.nodes.headings import Heading
 from sdfg_mma.product.elementwise import position
 from sdfg_mma.product.fused import FORMATS, FusedNode
 from sdfg_mma.testing.attributes import details_of, unloaded, value_text
@@ -29,9 +30,9 @@ def library_line(node: nodes.LibraryNode, scope: Scope) -> Line:
     # Modules move between releases.
     prefix = {"sdfg_mma": "", "dace": "dace."}.get(package, f"{kind.__module__}.")
     line, skipped = Line(prefix + kind.__name__), set()
-    if isinstance(node, ProductCheck):
+    if isinstance(node, Heading):
         skipped = _REPORT_PROSE | {"tiling_fields", "late_reads"}
-        line.body = [_tiling_line(fields, scope) for fields in node.tiling_fields.splitlines()]
+        line.body = [_tiling_line(fields, scope) for fields in getattr(node, "tiling_fields", "").splitlines()]
         if late := node.late_reads.split():
             line.body.append(
                 Line(Phrase("late_reads ", listed((_connector(name, scope) for name in late), unordered=True)))
@@ -109,6 +110,15 @@ class _Description:
                 line.body += map(self._step, value)
             elif key == "links":
                 line.body += (self._line("link", link) for link in value)
+            elif key == "prologues":
+                line.body += (
+                    self._line(f"prologue of {role}", one) for role, one in zip("AB", value, strict=True) if one
+                )
+            elif key == "extents":
+                extents = (
+                    Line(Phrase(self._name("x", index), " < ", self._value("offset", n))) for index, n in value.items()
+                )
+                line.body.append(in_any_order(extents))
             elif key == "picks":
                 picks = (self._line(Phrase("pick ", self._name("x", index)), one) for index, one in value.items())
                 line.body.append(in_any_order(picks))
@@ -119,16 +129,22 @@ class _Description:
         return line
 
     def _value(self, key: str, value: Any) -> Text:
-        if key in ("alpha", "beta", "scale_a", "scale_b"):
+        if key in ("alpha", "beta", "scale_a", "scale_b", "offset"):
             return formula(self._terms[value], self._scope)
-        if key in ("indices", "batch", "picked", "groups"):
+        if key == "strides":
+            return listed((self._value("offset", term) for term in value), "()")
+        if key == "modes":
+            return listed(
+                (Phrase(self._name("x", index), self._value("strides", sizes)) for index, *sizes in value), "()"
+            )
+        if key in ("indices", "batch", "picked", "groups", "over"):
             return listed((self._name("x", index) if index else repr(index) for index in value), "()")
         return self._name("t", value) if key == "temporary" else value_text(value, self._scope)
 
     def _step(self, step: dict[str, Any]) -> Line:
         symbols = {name: Name("s", name) for name in step["symbols"]}
         rest = {key: value for key, value in sorted(step.items()) if key not in ("label", "code", "symbols")}
-        details: list[Text] = [Phrase(f"{key}=", value_text(value, self._scope)) for key, value in rest.items()]
+        details: list[Text] = [Phrase(f"{key}=", self._value(key, value)) for key, value in rest.items()]
         values = (
             Line(Phrase(symbols[name], f": {dtype} = ", formula(self._terms[term], self._scope)))
             for name, (dtype, term) in step["symbols"].items()

@@ -117,6 +117,8 @@ static sdfg_mma_pointer sdfg_mma_workspace_in(State *state, int slot, int64_t by
   return bytes == 0 ? sdfg_mma_pointer{const_cast<T *>(base + offset)} : sdfg_mma_workspace_in(state, slot, bytes);
 }
 
+static inline int64_t sdfg_mma_larger(int64_t one, int64_t other) { return one > other ? one : other; }
+
 template <class State>
 static sdfg_mma_pointer sdfg_mma_borrow(State *state, int64_t bytes) {
   return sdfg_mma_allocated_in(state, sdfg_mma::borrow(sdfg_mma_kept_by(state), state->gpu_context->streams[0], bytes));
