@@ -116,6 +116,43 @@ def temporaries(draw, rows, columns, product):
 
 
 @st.composite
+def between_products(draw, product):
+    """Maps, reductions and scalars that may merge with each other, or with a product."""
+    side, axis, kind = (
+        draw(st.sampled_from([8, 4])),
+        draw(st.integers(0, 1)),
+        draw(st.sampled_from(["sum", "max", "min"])),
+    )
+    value, other, target = draw(values(side, 8, product)), draw(matrices(side, 8)), draw(matrices(side, 8, "AC"))
+    times = f" @ {draw(st.sampled_from('ABC'))}" if product else " + 1"
+    wide, picks = "np.concatenate((A, C, A), axis=1)", "np.array([3, -1, 0, 3, 7, 2, -8, 5])"
+    pooled = draw(st.sampled_from("ABC"))
+    forms = [
+        [f"{target} = {value} - np.{kind}({value}, axis={axis}, keepdims=True)"],
+        [f"{target} -= np.{kind}({value}) * {other}"],
+        [f"{target} = np.reshape(np.reshape({value}, (2, {side * 4})) + 1, ({side}, 8)) * {other}"],
+        [f"{target} = np.reshape(({value}).T * 2, ({side}, 8)) - np.mean({other}, axis=0)"],
+        [f"{target} = ({other} * x + 1){times}"],
+        [f"{target} = np.where({other} > 0, {other}, 2.0){times}"],
+        [f"{target} = A[{picks}][:{side}]{times}"],
+        [f"x += np.{kind}({f'B @ {wide}' if product else wide} - 1, axis=1)"],
+        [f"x[:] = x * np.dot(x, {draw(vectors(8))}) - x[{draw(st.integers(-8, 7))}]"],
+        [
+            "for i in range(4):",
+            "    for j in range(4):",
+            f"        {draw(st.sampled_from('AC'))}[i, j] = np.{kind}({pooled}[2 * i : 2 * i + 2, j : j + 3])",
+        ],
+        [
+            "for i in range(8):",
+            f"    for j in range({draw(st.sampled_from(['8', 'i']))}):",
+            "        if B[i, j] > 0:",
+            f"            C[i, j] = {draw(st.sampled_from('AC'))}[{draw(st.sampled_from(['i, j', 'j, i']))}] + 1",
+        ],
+    ]
+    return draw(st.sampled_from(forms))
+
+
+@st.composite
 def statements(draw, product):
     rows, columns, sign = draw(LENGTHS), draw(LENGTHS), draw(st.sampled_from(["=", "=", "+=", "-="]))
     target, other = draw(st.permutations("AC"))
@@ -150,6 +187,11 @@ def statements(draw, product):
 @st.composite
 def cases(draw):
     lines = [line for product in draw(st.permutations([True, False, False])) for line in draw(statements(product))]
+    for product in (False, True):
+        place = draw(
+            st.sampled_from([n for n, line in enumerate([*lines, "end"]) if line[0] != " " and line != "else:"])
+        )
+        lines[place:place] = draw(between_products(product))
     lines.append(f"return x, {draw(values(draw(LENGTHS), draw(LENGTHS), False))}")
     return Case(
         "\n".join(f"    {line}" for line in lines),

@@ -23,21 +23,33 @@ _COLUMNS = {
     "wrong result": "wrong",
 }
 _YARDSTICKS = {"bandwidth_over_copy": " of a copy's bandwidth", "speed_over_bare": " of the bare product"}
+_YARDSTICKS |= {"speed_over_cupy": " of CuPy", "speed_over_dace": " of stock DaCe", "speed_over_torch": " of torch"}
+_YARDSTICKS |= {"speed_over_best": " of the better of CuPy and DaCe", "speed_over_float16": " of the float16 product"}
+_PROGRAM_COLUMNS = {
+    "program": "name",
+    "sizes": "sizes",
+    "ours, us": "ours_us",
+    "over CuPy": "speed_over_cupy",
+    "over stock DaCe": "speed_over_dace",
+    "over torch.compile": "speed_over_torch",
+    "of a copy's bandwidth": "bandwidth_over_copy",
+    "spread": "spread",
+    "left out": "left_out",
+}
 _LABEL_WIDTH, _DOUBLING, _ROW = 290, 110, 15  # pixels
 
 
 def write_page(results: list[Result], template: Path, folder: Path) -> None:
     """Writes performance.md, which is `template` with a new section of results, and performance.svg."""
     cards = ", ".join(dict.fromkeys(f"{result['card']} at commit {result['commit']}" for result in results))
-    parts = [
-        f"Measured on {cards}.",
-        _summary(results),
-        "![Our speed over cuBLAS's](performance.svg)",
-        _details(results),
-    ]
+    products, programs = ([one for one in results if ("sizes" in one) == is_program] for is_program in (False, True))
+    parts = [f"Measured on {cards}.", _summary(results)]
+    parts += ["![Our speed over cuBLAS's](performance.svg)", _details(products)] if products else []
+    parts += [_programs(programs)] if programs else []
     page = _SECTION.sub(lambda found: found[1] + "\n\n".join(parts) + "\n" + found[2], template.read_text())
     (folder / "performance.md").write_text(page)
-    (folder / "performance.svg").write_text(_plot(results))
+    if products:
+        (folder / "performance.svg").write_text(_plot(products))
 
 
 def _table(rows: list[list[str]]) -> str:
@@ -47,7 +59,8 @@ def _table(rows: list[list[str]]) -> str:
 def _summary(results: list[Result]) -> str:
     rows = [["shapes", "cases", "geometric mean", "lowest", "target", "met"]]
     for group in GROUPS:
-        if ratios := [result[group.figure] for result in results if result["group"] == group.name]:
+        own = (result for result in results if result["group"] == group.name and group.figure in result)
+        if ratios := [result[group.figure] for result in own]:
             mean, lowest = statistics.geometric_mean(ratios), min(ratios)
             met = (
                 "" if group.mean is None else "yes" if mean >= group.mean and lowest >= (group.least or 0) else "**no**"
@@ -68,6 +81,11 @@ def _shape(result: Result) -> str:
 def _details(results: list[Result]) -> str:
     rows = [[_shape(result), *(str(result.get(key, "")) for key in _COLUMNS.values())] for result in results]
     return _table([["M x N x K", *_COLUMNS], *rows])
+
+
+def _programs(results: list[Result]) -> str:
+    rows = [[str(result.get(key, "")) for key in _PROGRAM_COLUMNS.values()] for result in results]
+    return _table([list(_PROGRAM_COLUMNS), *rows])
 
 
 def _plot(results: list[Result]) -> str:

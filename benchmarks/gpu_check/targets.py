@@ -75,5 +75,13 @@ GROUPED = (
 )
 TRMM = Group("trmm", _CUBE, 1.7, figure="speed_over_bare")
 SYMV = Group("symv", ((4096, 1, 4096),), 1.5, figure="speed_over_bare")
+PROGRAMS = (
+    Group("whole programs", (), 1.5, figure="speed_over_cupy"),
+    Group("whole programs", (), 1.5, figure="speed_over_dace"),
+    Group("whole programs", (), 1.0, figure="speed_over_torch"),
+    Group("whole programs", (), 0.95, 0.95, figure="speed_over_best"),
+)
+QUANTIZED = Group("whole programs", (), 1.67, figure="speed_over_float16")
+LONE = Group("lone maps and reductions", (), 0.85, 0.85, figure="bandwidth_over_copy")
 GROUPS = [*dict.fromkeys(group for variant in VARIANTS.values() for group in variant.groups)]
-GROUPS += [*LAYER, *CHAINS, *GROUPED, TRMM, SYMV]
+GROUPS += [*LAYER, *CHAINS, *GROUPED, TRMM, SYMV, *PROGRAMS, QUANTIZED, LONE]

@@ -45,6 +45,14 @@ def rehearse_variant(variant: Variant) -> Iterator[dict[str, Any]]:
 
 
 def figures(shape: Shape, seconds: dict[str, list[float]]) -> dict[str, Any]:
+    found = ratios(seconds)
+    return {
+        "shape": shape,
+        "ours_tflops": round(2 * np.prod(shape) / statistics.median(seconds["ours"]) / 1e12, 1),
+    } | found
+
+
+def ratios(seconds: dict[str, list[float]]) -> dict[str, Any]:
     """Medians and their ratios. The spread is the widest range of any contender's rounds, over its median."""
     medians = {name: statistics.median(times) for name, times in seconds.items()}
     ours, found = medians["ours"], {f"{name}_us": round(median * 1e6, 2) for name, median in medians.items()}
@@ -54,11 +62,7 @@ def figures(shape: Shape, seconds: dict[str, list[float]]) -> dict[str, Any]:
         elif name != "ours":
             found[f"speed_over_{name}"] = round(median / ours, 3)
     spread = max((max(times) - min(times)) / medians[name] for name, times in seconds.items())
-    return {
-        "shape": shape,
-        "ours_tflops": round(2 * np.prod(shape) / ours / 1e12, 1),
-        "spread": round(spread, 3),
-    } | found
+    return {"spread": round(spread, 3)} | found
 
 
 def _contenders(variant: Variant, run: Any, samples: Samples) -> dict[str, Calls]:

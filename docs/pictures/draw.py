@@ -2,9 +2,23 @@
 
 from pathlib import Path
 
+import dace
+import numpy as np
+
+import sdfg_mma
 from sdfg_mma import MmaTiling, TensorLayout, display, expand_mma_standalone, get_arch
 
 FOLDER = Path(__file__).parent
+
+
+@dace.program
+def network(X: dace.float32[256, 256], W: dace.float32[256, 256], Y: dace.float32[256, 256]):
+    first = np.maximum(X @ W, 0)
+    normed = first / np.sqrt(np.sum(first * first, axis=1))[:, None]
+    second = np.maximum(normed @ W, 0)
+    Y[:] = second @ W
+    if np.max(Y) > 100:
+        Y /= 2
 
 
 def pictures():
@@ -17,6 +31,7 @@ def pictures():
         "fragment.svg": display.draw_fragment(instruction, "A"),
         "tiling.svg": display.draw_tiling(sdfg),
         "swizzle.svg": display.draw_swizzle(sdfg),
+        "program.svg": display.draw_program(sdfg_mma.compile(network, "sm_90", "emulator")),
         "outline.svg": display.draw_outline(direct),
     }
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from sdfg_mma.arch.instructions import K_AXES
+from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.expansions.accumulators.base import wave_offset
 from sdfg_mma.expansions.accumulators.warp import WarpAccumulator
 from sdfg_mma.expansions.builder.host import HostBuilder
@@ -34,6 +35,11 @@ def launch_in_load(host: HostBuilder, plan: Plan, workspace: Workspace) -> None:
     g, tiling = new_kernel(host, plan), plan.tiling
     scheduler = scheduler_for(plan, dataclasses.replace(workspace, slices=None))
     operands = [staged_operand(plan, staged_source(plan.product.operand(role)), role) for role in "AB"]
+    # A quad's values lie within 16 bytes of a line, since no stored element is wider than the instruction's.
+    operands = [
+        dataclasses.replace(one, atom=VECTOR_BYTES) if isinstance(plan.product.operand(one.name), Computed) else one
+        for one in operands
+    ]
     accumulator = WarpAccumulator(g, tiling, wave_offset(g, tiling, g.wave_of_thread()), plan.product.conjugated)
     pipeline = _ComputingPipeline(CpAsyncPipeline(g, operands, is_reused=False), plan, accumulator.offset)
     scheduler.start(g)

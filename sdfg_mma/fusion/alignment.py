@@ -33,7 +33,7 @@ def common_parts(ours: Tensor, theirs: Tensor, names: Iterator[str]) -> tuple[Pa
         quotients = [_quotient(mode.extent, other.extent) for mode, other in (modes, modes[::-1])]
         if not provably_equal(modes[0].stride, modes[1].stride) or quotients == [None, None]:
             return None
-        is_whole = quotients[0] == 1 and modes[0].index not in parts[0]
+        is_whole = quotients[0] in (1, None) and modes[0].index not in parts[0]
         part = modes[0].index if is_whole else next(names), modes[quotients[0] is not None].extent
         for side, own, mode, rest in zip(pending, parts, modes, quotients, strict=True):
             own.setdefault(mode.index, []).insert(0, part)

@@ -44,7 +44,7 @@ def _try(flow: Flow, product: ProductStatement, neighbour: MapStatement) -> bool
     try:
         follows = any(flow.graph.has_edge(result.access, neighbour) for result in product.results)
         work = (_with_consumer if follows else _with_producer)(flow, product, neighbour)
-        check_epilogue(product.work, work)
+        check_change(product.work, work)
     except Unfusable as refusal:
         product.refusals[neighbour] = f"{neighbour.label} stays apart, since {refusal}"
         return False
@@ -123,7 +123,8 @@ def _with_producer(flow: Flow, product: ProductStatement, producer: MapStatement
     )
 
 
-def check_epilogue(before: Contraction, after: Contraction) -> None:
+def check_change(before: Contraction, after: Contraction) -> None:
+    """Raises Unfusable if a neighbour would make a product race with itself, or leave its tiles half empty."""
     if clash := clash_in(before) or clash_in(after):
         raise Unfusable(f"the product would overwrite {clash.name} while it still needs that")
     # Indices that some operand does not step through as one become a batch, whose matrices are smaller.

@@ -60,11 +60,18 @@ class Flow:
                 after = self._heads.get(edge.dst, edge.dst)
                 is_read = edge in self._heads or isinstance(head, Statement) or isinstance(after, Statement)
                 if edge.dst in children and (edge.data.is_empty() or not is_read):
-                    self.graph.add_edge(head, after, orders=edge.data.is_empty())
+                    earlier = self._stood_in_for(head) if edge.data.is_empty() else head
+                    self.graph.add_edge(earlier, after, orders=edge.data.is_empty())
         # Statements see past the views that they can.
         views = [node for node in children if is_view(self.state, node)]
         while idle := [view for view in views if view in self.graph and self._leads_nowhere(view)]:
             self.graph.remove_nodes_from(idle)
+
+    def _stood_in_for(self, node: Any) -> Any:
+        """What waits for a result waits for the statement that writes it, and is no reason to write it."""
+        is_result = isinstance(node, nodes.AccessNode) and self.state.in_degree(node) == 1
+        writers = list(self.graph.pred[node]) if is_result else []
+        return writers[0] if len(writers) == 1 and isinstance(writers[0], Statement) else node
 
     def _leads_nowhere(self, view: nodes.AccessNode) -> bool:
         link = utils.get_view_edge(self.state, view)
@@ -214,8 +221,8 @@ class Flow:
                 self._depth[node] = max(depth, self._depth.get(node, 0))
                 pending += self.graph.succ[node]
 
-    def commit(self) -> dict[Statement, nodes.Node]:
-        """Makes the graph say what the statements do. Returns the node of each that has one."""
+    def commit(self) -> dict[Statement, Any]:
+        """Makes the graph say what the statements do. Returns the node of each; of a copy, the edge."""
         state = self.state
         statements = sorted((one for one in self.graph if isinstance(one, Statement)), key=self.depth)
         changed = [statement for statement in statements if statement.changed]
@@ -243,7 +250,7 @@ class Flow:
             state.remove_edge(edge)
         self.uses.remove(state, [*old, *self.dropped])
         self._remove_idle([end for edge in (*edges, *copies) for end in (edge.src, edge.dst)])
-        return {one: new.get(one) or one.nodes[0] for one in statements if one in new or one.nodes}
+        return {one: new.get(one) or (one.nodes or one.copies)[0] for one in statements}
 
     def _heirs(self) -> dict[Any, Statement]:
         """Where each removed statement has ended up."""

@@ -21,7 +21,7 @@ from sdfg_mma.fusion.placement import Placement
 from sdfg_mma.fusion.scalar_loops import is_triangular, map_scalar_loops
 from sdfg_mma.fusion.scope import Scope
 from sdfg_mma.fusion.statements import ProductStatement, Statement, is_memcpy
-from sdfg_mma.fusion.states import join_all, join_states
+from sdfg_mma.fusion.states import join_all, join_readers
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.nodes.headings import heading_of
 from sdfg_mma.product.chain import Chain
@@ -29,7 +29,6 @@ from sdfg_mma.product.fused import FusedMap
 from sdfg_mma.product.reading import is_product
 
 Notes = dict[Any, list[str]]
-_GLOBAL = dace.StorageType.GPU_Global
 
 
 class Policy(NamedTuple):
@@ -60,7 +59,7 @@ def replace_reductions(sdfg: dace.SDFG, *, everything_moves: bool) -> None:
             _commit(flow)
 
 
-def _commit(flow: Flow) -> dict[Statement, nodes.Node]:
+def _commit(flow: Flow) -> dict[Statement, Any]:
     for statement in flow.maps:
         statement.changed |= not is_memcpy(statement) and not any(isinstance(one, FusedMap) for one in statement.nodes)
     return flow.commit()
@@ -82,6 +81,7 @@ def _is_expansion(node: nodes.NestedSDFG) -> bool:
 class _Fusion:
     def __init__(self, sdfg: dace.SDFG, policy: Policy, notes: Notes) -> None:
         self._sdfg, self._policy, self._batching, self.notes = sdfg, policy, policy.batching, notes
+        self._not_batched: Notes = collections.defaultdict(list)
         self._free_symbols = functools.cache(lambda block: block.free_symbols)
 
     def run(self) -> None:
@@ -95,18 +95,30 @@ class _Fusion:
             self._replace_loop(loop)
         if self._map_scalar_loops(lambda _: True):
             self._survey()
-        uses = self._uses
-        on_gpu = self._placement.everything_moves or any(desc.storage == _GLOBAL for desc in sdfg.arrays.values())
-        join_states(sdfg, uses, everything=on_gpu)
-        for state in sdfg.states():
-            flow = Flow(Scope(state, uses).general(), placement=self._placement)
-            fuse_statements(flow, self._policy.arch)
-            for node, reason in flow.unread.items():
-                self.notes[node].append(f"it is no kernel of ours, since {reason}")
-            for statement, node in _commit(flow).items():
-                earlier = [note for old in statement.nodes[:1] for note in self.notes.pop(old, [])]
-                kept = _kept_temporaries(flow, statement) if isinstance(statement, ProductStatement) else ()
-                self.notes[node] = [*earlier, *statement.refusals.values(), *kept]
+        # Orders between the states that are joined later could only keep a product's neighbours out of it.
+        join_readers(sdfg, self._uses)
+        done = [state for state in sdfg.states() if any(map(is_product, state.nodes()))]
+        for state in done:
+            self._fuse_state(state)
+        for state in list(sdfg.states()):
+            if state.nodes() and (join_all(state, self._uses, self._placement.holds) or state not in done):
+                self._fuse_state(state)
+
+    def _fuse_state(self, state: dace.SDFGState) -> None:
+        flow = Flow(Scope(state, self._uses).general(), placement=self._placement)
+        fuse_statements(flow, self._policy.arch)
+        for node, reason in flow.unread.items():
+            self.notes[node] = [f"it is no kernel of ours, since {reason}"]
+        for statement, node in _commit(flow).items():
+            if isinstance(statement, ProductStatement):
+                self._not_batched[node] = self._not_batched[statement.nodes[0]]
+                self.notes[node] = [
+                    *self._not_batched[node],
+                    *statement.refusals.values(),
+                    *_kept_temporaries(flow, statement),
+                ]
+            elif flow.may_merge(statement):
+                self.notes[getattr(node, "dst", node)] = list(statement.refusals.values())
 
     def _survey(self) -> None:
         self._uses = Uses(self._sdfg)
@@ -143,7 +155,7 @@ class _Fusion:
                 decision = self._batching(chain_of_loop(loop, uses))
             else:
                 if isinstance(loop.start_block, dace.SDFGState):
-                    join_all(loop.start_block, uses)
+                    join_all(loop.start_block, uses, self._placement.holds)
                 decision = Lifting.of_loop(loop, uses, self._placement)
             check_nothing_leaks(loop, self._free_symbols)
         except MmaError as refusal:
@@ -155,6 +167,7 @@ class _Fusion:
     def _note(self, products: list[nodes.Node], note: str) -> None:
         for node in products:
             self.notes[node].append(note)
+            self._not_batched[node].append(note)
 
 
 def _holds_array_operations(inside: Scope) -> bool:

@@ -4,13 +4,13 @@ import dataclasses
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.fusion.alignment import common_parts, flattened, new_indices
+from sdfg_mma.fusion.epilogues import check_change
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
 from sdfg_mma.planning.packing import why_prologue_costs_more
 from sdfg_mma.product.contraction import Contraction
-from sdfg_mma.product.flattening import flatten, matrix_indices, matrix_sides
-from sdfg_mma.product.overlap import clash_in
+from sdfg_mma.product.flattening import flatten, matrix_indices
 from sdfg_mma.product.prologue import Prologue
 from sdfg_mma.product.tensor import Mode, Tensor, typical
 
@@ -70,9 +70,8 @@ def _computing(flow: Flow, product: ProductStatement, role: str, producer: MapSt
     prologues[side] = Prologue(program, value)
     changed = work.with_tensors(work.tensors | {role: _pattern(operand, sources)})
     changed = dataclasses.replace(changed, prologues=(prologues[0], prologues[1]))
-    _check_indices(work, changed, sources)
-    if clash := clash_in(changed):
-        raise Unfusable(f"the product would overwrite {clash.name} while it still needs that")
+    _check_indices(changed, sources)
+    check_change(work, changed)
     return changed
 
 
@@ -99,10 +98,10 @@ def _pattern(operand: Tensor, sources: list[Tensor]) -> Tensor:
     )
 
 
-def _check_indices(before: Contraction, work: Contraction, sources: list[Tensor]) -> None:
+def _check_indices(work: Contraction, sources: list[Tensor]) -> None:
     summed = set(work.a.own_indices + work.b.own_indices) - set(work.y.own_indices)
-    if len(summed) != 1 or matrix_sides(work) != matrix_sides(before):
-        raise Unfusable("its operands do not lie as matrices do")
+    if len(summed) != 1:
+        raise Unfusable("the product does not sum over exactly one index")
     sides = summed.union(*(indices for indices in matrix_indices(work) if len(indices) == 1))
     if any(source.is_table and not sides.issuperset(source.own_indices) for source in sources):
         raise Unfusable("it gathers for a whole batch")

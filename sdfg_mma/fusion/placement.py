@@ -32,6 +32,11 @@ class Placement:
             return False
         return any(self._is_on_device(one.name) for one in statement.program.operands.values())
 
+    def holds(self, state: dace.SDFGState) -> bool:
+        """Whether all the arrays of a state will be on the GPU. Else its end may be where the host waits for them."""
+        arrays = (desc for access in state.data_nodes() if type(desc := access.desc(state.sdfg)) is data.Array)
+        return self.everything_moves or all(desc.storage == _GLOBAL for desc in arrays)
+
     def is_ours(self, node: nodes.Node) -> bool:
         """Not if the user has tuned it, or wants it measured."""
         if isinstance(node, nodes.MapEntry):

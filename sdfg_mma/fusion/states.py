@@ -4,6 +4,7 @@ DaCe's own state fusion gives up where a later state overwrites what an earlier 
 """
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 import dace
@@ -17,27 +18,29 @@ from sdfg_mma.product.fused import FusedNode
 from sdfg_mma.product.reading import is_product
 
 
-def join_states(sdfg: dace.SDFG, uses: Uses, *, everything: bool) -> None:
-    """Each state takes in those that follow it. Short of `everything`, only a product's, and only its readers."""
+def join_readers(sdfg: dace.SDFG, uses: Uses) -> None:
+    """Each state with a product takes in those that follow it, as long as they read what it has written."""
     for state in list(sdfg.states()):
-        if state.nodes() and (everything or any(map(is_product, state.nodes()))) and _is_plain(state):
-            _join(state, uses, only_readers=not everything)
+        if any(map(is_product, state.nodes())):
+            _join(state, uses, _is_plain, only_readers=True)
 
 
-def join_all(state: dace.SDFGState, uses: Uses) -> None:
-    """The state takes in all that follow it, as far as it can."""
-    if _is_plain(state):
-        _join(state, uses, only_readers=False)
+def join_all(state: dace.SDFGState, uses: Uses, is_wanted: Callable[[dace.SDFGState], bool] = lambda _: True) -> bool:
+    """The state takes in all that follow it, as far as it can. Returns whether there were any."""
+    return _join(state, uses, lambda one: _is_plain(one) and is_wanted(one), only_readers=False)
 
 
-def _join(state: dace.SDFGState, uses: Uses, *, only_readers: bool) -> None:
+def _join(state: dace.SDFGState, uses: Uses, may_join: Callable[[dace.SDFGState], bool], *, only_readers: bool) -> bool:
+    if (first := next_state(state)) is None or not may_join(state):
+        return False
     joined = _Joined(state)
-    while (later := next_state(state)) is not None and _is_plain(later) and joined.take(later, only_readers):
+    while (later := next_state(state)) is not None and may_join(later) and joined.take(later, only_readers):
         for access in later.data_nodes():
             uses.forget(access)
         uses.note(state, [access for access in later.data_nodes() if access in state.nx])
         later.remove_nodes_from(later.nodes())
         replace_block(later, state)
+    return later is not first
 
 
 def replace_block(old: Any, new: dace.SDFGState) -> None:

@@ -6,7 +6,7 @@ import dace
 from dace import nodes
 from dace.symbolic import int_ceil
 
-from sdfg_mma.fusion.epilogues import aligned_with, check_epilogue
+from sdfg_mma.fusion.epilogues import aligned_with, check_change
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.prologues import REORDERS
 from sdfg_mma.fusion.scope import Unfusable
@@ -44,8 +44,6 @@ def _fuse(flow: Flow, product: ProductStatement, consumer: MapStatement) -> None
     if any(orders and not flow.is_before(one, product) for one, _, orders in flow.graph.in_edges(consumer, "orders")):
         raise Unfusable("it has to wait for something that the product need not")
     work, nest = aligned_with(product.work, consumer.nest)
-    if any(stage and nest.varying[value] & nest.reduced for value, stage in nest.stages.items()):
-        raise Unfusable("it goes over the product again once it has reduced it")
     index, sdfg = _strip_index(work, nest), flow.state.sdfg
     strips = [_new_strips(sdfg, work, index, nest.program.types[step.target]) for step in nest.program.reductions]
     try:
@@ -54,7 +52,7 @@ def _fuse(flow: Flow, product: ProductStatement, consumer: MapStatement) -> None
             raise Unfusable("it reads the product at more than one place")
         earlier = work.epilogue or Elementwise.storing(work.y)
         work = work.with_epilogue(in_sequence(flow, product, earlier, consumer, _up_to_strips(nest, index, strips)))
-        check_epilogue(product.work, work)
+        check_change(product.work, work)
     except Unfusable:
         for tensor in strips:
             del sdfg.arrays[tensor.name]
@@ -73,10 +71,11 @@ def _check_gain(flow: Flow, product: ProductStatement, consumer: MapStatement) -
         readers = flow.graph.succ[result.access]
         if not (flow.is_private(result.access) and set(readers) <= set(_reducing_readers(flow, product))):
             raise Unfusable(f"{result.name} is written in any case")
-    if any(len(result.own_indices) == len(consumer.extents) for result in consumer.results):
-        if max(consumer.nest.stages[value] for value, _ in consumer.program.stores) < 2:
-            raise Unfusable("it writes as many elements as the product has")
+    nest = consumer.nest
+    if any(stage and nest.varying[value] & nest.reduced for value, stage in nest.stages.items()):
         raise Unfusable("it goes over the product again once it has reduced it")
+    if any(len(result.own_indices) == len(nest.extents) for result in nest.results):
+        raise Unfusable("it writes as many elements as the product has")
 
 
 def _strip_index(work: Contraction, nest: Nest) -> str:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import dace
 from dace import data, nodes, subsets
 
+from sdfg_mma.graph.scopes import is_view
+
 
 class CopyEnd(NamedTuple):
     node: nodes.Node
@@ -19,9 +21,10 @@ def point(indices: Any) -> subsets.Range:
 
 
 def add_order(state: dace.SDFGState, first: nodes.Node, second: nodes.Node) -> None:
-    """DaCe does not move a graph to the GPU in which an edge joins two code nodes, so a result stands in."""
-    if isinstance(first, nodes.CodeNode) and isinstance(second, nodes.CodeNode):
-        results = (one for one in state.successors(first) if isinstance(one, nodes.AccessNode))
+    """A result stands in for a code node, since DaCe orders streams only through access nodes."""
+    if isinstance(first, nodes.CodeNode | nodes.MapExit):
+        written = (edge.dst for edge in state.out_edges(first) if edge.data.data)
+        results = (one for one in written if isinstance(one, nodes.AccessNode) and not is_view(state, one))
         first = next((one for one in results if not state.edges_between(second, one)), first)
     if not state.edges_between(first, second):
         state.add_nedge(first, second, dace.Memlet())

@@ -105,7 +105,11 @@ class Account:
                 self.launches.append(Launch(name=node.label, kind="library", reason=reason, **common))
             for source, target in copy_ends(state, node):
                 if _GLOBAL in (end.desc(state.sdfg).storage for end in (source, target)):
-                    ends: dict[str, Any] = {"reads": (source.data,), "writes": (target.data,)}
+                    ends: dict[str, Any] = {
+                        "reads": (source.data,),
+                        "writes": (target.data,),
+                        "reason": "; ".join(self._notes.get(target, ())),
+                    }
                     self.launches.append(
                         Launch(name=f"{source.data} to {target.data}", kind="copy", loops=names, **ends)
                     )
@@ -170,6 +174,9 @@ def _containers(state: dace.SDFGState, node: nodes.Node) -> dict[str, Any]:
                 isinstance(end, nodes.AccessNode) for part in state.memlet_path(edge) for end in (part.src, part.dst)
             )
         )
-        return tuple(dict.fromkeys(root_container(state, edge)[1] for edge in named))
+        roots = dict.fromkeys(root_container(state, edge) for edge in named)
+        return tuple(
+            name for owner, name in roots if owner.arrays[name].storage == _GLOBAL or not owner.arrays[name].transient
+        )
 
     return {"reads": names(state.in_edges(node)), "writes": names(state.out_edges(last))}

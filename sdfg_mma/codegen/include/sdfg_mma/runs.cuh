@@ -81,6 +81,22 @@ SDFG_MMA_DEVICE void load_run(T *values, const T *base, Cursor<Rank> at) {
   }
 }
 
+// In PTX, or the compiler would take the vector apart to share the stores of the slow path.
+template <class T, int Count>
+SDFG_MMA_DEVICE void store_global(T *to, const Vector<T, Count> &vector) {
+  if constexpr (sizeof vector < 8) store(to, vector);
+  else {
+    uint32_t words[4];
+    memcpy(words, &vector, sizeof vector);
+    const size_t address = __cvta_generic_to_global(to);
+    if constexpr (sizeof vector == 8)
+      asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(words[0]), "r"(words[1]) : "memory");
+    else
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                   ::"l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+  }
+}
+
 template <int Count, int Spacing, class T, int Rank>
 SDFG_MMA_DEVICE void store_run(T *base, const T *values, Cursor<Rank> at) {
   constexpr int width = run_width<T, Count>;
@@ -91,7 +107,7 @@ SDFG_MMA_DEVICE void store_run(T *base, const T *values, Cursor<Rank> at) {
       Vector<T, width> vector;
 #pragma unroll
       for (int i = 0; i < width; ++i) vector.values[i] = values[(start + i) * Spacing];
-      store(first + start, vector);
+      store_global(first + start, vector);
     }
   } else {
     bool inside = true;
