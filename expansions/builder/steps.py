@@ -17,6 +17,8 @@ from sdfg_mma.graph.extents import Extent, substitute, symbols_of
 from sdfg_mma.product.elementwise import Step, position
 from sdfg_mma.product.tensor import Tensor
 
+_STEPS_IN_A_STATE = 32  # DaCe takes quadratic time over those of one
+
 
 class Place(NamedTuple):
     """One of a thread's values, in the kernel's symbols."""
@@ -99,6 +101,10 @@ class _StepsBuilder(GraphBuilder):
 
     def _add_steps(self, steps: Sequence[Step], place: Place) -> None:
         tasklets = [self._tasklet(step, place.positions) for step in steps]
+        for first in range(0, len(steps), _STEPS_IN_A_STATE):
+            self._connect(list(zip(steps, tasklets, strict=True))[first : first + _STEPS_IN_A_STATE], place)
+
+    def _connect(self, steps: Sequence[tuple[Step, nodes.Tasklet]], place: Place) -> None:
         state, accesses = self.state("steps"), dict[int, nodes.AccessNode]()
         state.nosync = True
 
@@ -114,7 +120,7 @@ class _StepsBuilder(GraphBuilder):
                 memlet = self.sdfg.make_array_memlet(name)
             return accesses.setdefault(value, nodes.AccessNode(name, self.debuginfo)), memlet
 
-        for step, tasklet in zip(steps, tasklets, strict=True):
+        for step, tasklet in steps:
             state.add_node(tasklet)
             for connector, value in step.inputs.items():
                 access, memlet = element(value)

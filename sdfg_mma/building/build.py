@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import gc
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ from sdfg_mma.building.progress import Progress
 from sdfg_mma.cache import Cache, key_of
 from sdfg_mma.codegen.kernel_code import KernelCode
 from sdfg_mma.errors import MmaError, ToolFailure
+from sdfg_mma.graph.collector import collector_paused
 from sdfg_mma.nodes import Block
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.pipeline import expand_for_call
@@ -128,18 +128,6 @@ class Build:
             lines = str(failure).splitlines()
             errors = [line for line in lines if re.search(r"\b(error|fatal|ld)\b", line)]  # amid pages of warnings
             raise MmaError("\n".join([f"DaCe could not build {self.name}:", *(errors or lines)])) from failure
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Graphs are many small objects and little garbage: searching them again and again doubles a compile's time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _recipe(sdfg: dace.SDFG, options: Options) -> Recipe:

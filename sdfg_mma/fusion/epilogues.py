@@ -5,7 +5,7 @@ import dataclasses
 from sdfg_mma.fusion.alignment import common_parts, new_indices
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.scope import Unfusable
-from sdfg_mma.fusion.sequences import check_adjacent, in_sequence
+from sdfg_mma.fusion.sequences import check_adjacent, check_length, in_sequence
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
 from sdfg_mma.graph.extents import provably_equal
 from sdfg_mma.product.contraction import Contraction
@@ -42,6 +42,7 @@ def _neighbours(flow: Flow, product: ProductStatement) -> list[MapStatement]:
 
 def _try(flow: Flow, product: ProductStatement, neighbour: MapStatement) -> bool:
     try:
+        check_length(product.work.epilogue, neighbour.program)
         follows = any(flow.graph.has_edge(result.access, neighbour) for result in product.results)
         work = (_with_consumer if follows else _with_producer)(flow, product, neighbour)
         check_change(product.work, work)

@@ -6,12 +6,12 @@ import itertools
 from sdfg_mma.fusion.alignment import aligned
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.scope import Unfusable
-from sdfg_mma.fusion.sequences import check_adjacent, in_sequence, writes_argument
+from sdfg_mma.fusion.sequences import check_adjacent, check_length, in_sequence, writes_argument
 from sdfg_mma.fusion.statements import MapStatement, check_nest
 from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.overlap import may_overlap
 
-_MOST_STEPS, _MOST_OPERANDS = 128, 16  # beyond which a kernel runs short of registers, and is slow to build
+_MOST_OPERANDS = 16  # beyond which a kernel runs short of registers
 _MOST_REPEATED_STEPS = 8  # that memory traffic hides
 _NEARBY = 4  # statements that a scalar one is offered to
 
@@ -61,8 +61,7 @@ def try_merging(flow: Flow, first: MapStatement, second: MapStatement, *, explai
 
 
 def _merged(flow: Flow, first: MapStatement, second: MapStatement) -> Nest:
-    if len(first.program.steps) + len(second.program.steps) > _MOST_STEPS:
-        raise Unfusable(f"one kernel takes {_MOST_STEPS} steps at most")
+    check_length(first.program, second.program)
     check_adjacent(flow, first, second)
     earlier, later = aligned(first.nest, second.nest)
     if not flow.is_before(first, second):

@@ -9,6 +9,13 @@ from sdfg_mma.product.elementwise import Elementwise
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.tensor import Tensor
 
+_MOST_STEPS = 128  # beyond which one more launch costs little, and a kernel is slow to build
+
+
+def check_length(*programs: Elementwise | None) -> None:
+    if sum(len(program.steps) for program in programs if program) > _MOST_STEPS:
+        raise Unfusable(f"one kernel takes {_MOST_STEPS} steps at most")
+
 
 def check_adjacent(flow: Flow, first: Statement, second: MapStatement) -> None:
     """Raises Unfusable if something else has to run between the two."""

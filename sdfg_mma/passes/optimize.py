@@ -1,4 +1,4 @@
-"""The pass that expands every product of a graph."""
+"""The pass that fuses a graph, and expands its products and maps."""
 
 import copy
 from typing import Any
@@ -9,6 +9,7 @@ from dace.transformation import pass_pipeline, transformation
 
 from sdfg_mma.arch.gpus import ArchLike
 from sdfg_mma.errors import MmaError
+from sdfg_mma.graph.collector import collector_paused
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.pipeline import Job, Phase
 from sdfg_mma.passes.report import Report
@@ -38,6 +39,7 @@ class MmaPass(pass_pipeline.Pass):
     def should_reapply(self, modified: pass_pipeline.Modifies) -> bool:
         return False
 
+    @collector_paused()
     def apply_pass(self, sdfg: dace.SDFG, pipeline_results: dict[str, Any]) -> Report:
         """A copy goes first, as far as anything may refuse, so that a refusal leaves the graph as it was."""
         rehearsal = Job(copy.deepcopy(sdfg), self._options).run(Phase.NORMALIZE, Phase.DECIDE)

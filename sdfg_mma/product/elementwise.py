@@ -46,7 +46,7 @@ class Step:
     @property
     def counted_indices(self) -> set[str]:
         """Those along which it uses the position."""
-        names = symbols_of(formula for _, formula in self.symbols.values())
+        names = symbols_of(formula for _, formula in self.symbols.values()) if self.symbols else ()
         return {name.removeprefix(_POSITION) for name in names if name.startswith(_POSITION)}
 
 

@@ -7,12 +7,13 @@ import functools
 from typing import Any
 
 from sdfg_mma.arch.gpus import ArchLike
-from sdfg_mma.building.build import Build, collector_paused
+from sdfg_mma.building.build import Build
 from sdfg_mma.building.progress import Progress
 from sdfg_mma.codegen.kernel_code import KernelCode
 from sdfg_mma.emulator import Emulator
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.source import Source
+from sdfg_mma.graph.collector import collector_paused
 from sdfg_mma.passes.options import Options
 from sdfg_mma.runtime.emulated_device import EmulatedDevice
 from sdfg_mma.runtime.program import wanted_arch

@@ -10,11 +10,12 @@ import dace
 from dace.frontend.python.parser import DaceProgram
 
 from sdfg_mma.arch.gpus import ArchLike, GpuArch, get_arch, runs_on
-from sdfg_mma.building.build import Build, collector_paused
+from sdfg_mma.building.build import Build
 from sdfg_mma.building.progress import Progress
 from sdfg_mma.emulator import Counters, Emulator
 from sdfg_mma.errors import MmaError
 from sdfg_mma.frontend.source import Graph, Source, Specialization
+from sdfg_mma.graph.collector import collector_paused
 from sdfg_mma.nodes.headings import heading_of
 from sdfg_mma.passes.options import Options
 from sdfg_mma.runtime.devices import Device, choose_device
