@@ -9,7 +9,6 @@ _SIGNS = {
     "vector": ("shfl.sync.bfly",),
     "symmetric": ("shfl.sync.bfly",),
 }
-_OTHERS = "pack|split_k_reduce|chain|map|reduction"
 
 
 def executed(run, prefix):
@@ -17,9 +16,9 @@ def executed(run, prefix):
 
 
 def our_kernels(run):
-    """What the last call launched of ours, in order: the name of a main loop, or one of _OTHERS."""
+    """What the last call launched for its products, in order: "pack", "split_k_reduce", "chain", or the name of a main loop."""
     found = (
-        re.search(rf"(?:^mma_|_(?!map|reduction))({_OTHERS}|{'|'.join(_SIGNS)})(_\d+x\d+)?_\d+$", name)
+        re.search(rf"_(pack|split_k_reduce|chain|{'|'.join(_SIGNS)})(_\d+x\d+)?_\d+$", name)
         for name in run.counters.kernels
     )
     return [match[1] for match in found if match]
@@ -27,7 +26,14 @@ def our_kernels(run):
 
 def loop_that_ran(run):
     """The one main loop of the last call, whose instructions must have run. In a user's kernel it is the direct one."""
-    (loop,) = set(our_kernels(run)) - {"pack", "split_k_reduce", "map", "reduction"} or {"direct"}
+    (loop,) = set(our_kernels(run)) - {"pack", "split_k_reduce"} or {"direct"}
     assert all(executed(run, sign) for sign in _SIGNS[loop])
     assert executed(run, "mma.sync|wgmma.mma_async") or not all(entry.tensor_cores for entry in run.report)
     return loop
+
+
+def launched(run):
+    """All that the last call launched, which must be ours and take no atomics: also "map" and "reduction"."""
+    kinds = [re.fullmatch(r"mma_([a-z_]+)(_\d+x\d+)?_\d+", name) for name in run.counters.kernels]
+    assert all(kinds) and not executed(run, "atom|red")
+    return [kind[1] for kind in kinds]

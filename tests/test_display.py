@@ -43,7 +43,7 @@ def optimized(program):
 
 
 def test_the_manuals_pictures_are_up_to_date():
-    drawn = runpy.run_path(PICTURES / "draw.py")["pictures"]()
+    drawn = runpy.run_path(PICTURES / "draw.py", run_name="draw")["pictures"]()
     assert {name: one.svg for name, one in drawn.items()} == {
         file.name: file.read_text(encoding="utf-8") for file in PICTURES.glob("*.svg")
     }

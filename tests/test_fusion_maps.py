@@ -6,7 +6,7 @@ import dace
 import ml_dtypes
 import numpy as np
 import pytest
-from counting import executed, our_kernels
+from counting import executed, launched
 from like_numpy import agrees, agrees_at, compiled, values
 
 import sdfg_mma
@@ -22,12 +22,6 @@ MAP, REDUCTION = ["map"], ["reduction"]
 def normal(*shapes, dtype=np.float32):
     rng = np.random.default_rng(1)
     return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
-
-
-def launched(run):
-    """All launches of the last call are ours."""
-    assert len(our_kernels(run)) == run.counters.launches and not executed(run, "atom|red")
-    return our_kernels(run)
 
 
 def reasons(run):
@@ -199,7 +193,7 @@ def test_a_map_with_a_schedule_of_its_own_stays_daces():
     sdfg = tuned.to_sdfg()
     nodes_of(sdfg, dace.nodes.MapEntry)[0].map.gpu_block_size = [64, 1, 1]
     run = sdfg_mma.compile(sdfg, "sm_80", "emulator")
-    assert (run(np.ones(64, np.float32)) == 2).all() and not our_kernels(run)
+    assert (run(np.ones(64, np.float32)) == 2).all()
     assert [launch.kind for launch in run.report.launches] == ["DaCe"] and "schedule" in reasons(run)
     assert [kernel.name for kernel in run.kernels] == run.counters.kernels and run.kernels[0].registers
 
@@ -429,7 +423,7 @@ def sized(function, m, n):
 def test_a_loop_of_independent_passes_is_one_launch(function):
     run = agrees_at(function, sized(function, 0, 3), sized(function, 1, 1), sized(function, 7, 9))
     assert run.counters.launches == 1 and not run.report.waits
-    assert bool(our_kernels(run)) == (function not in (branches, triangle, prefix_sums))
+    assert (run.report.launches[0].kind == "DaCe") == (function in (branches, triangle, prefix_sums))
 
 
 def recurrence(x: f64[M, N], y: f64[M, N]):

@@ -206,7 +206,7 @@ def test_each_property_of_our_nodes_counts(kind):
     seen = [listing_of(sdfg).rows]
     for name in sorted(kind.__properties__.keys() - nodes.LibraryNode.__properties__.keys()):
         setattr(node, name, another(kind.__properties__[name], getattr(node, name)))
-        is_prose = kind is sdfg_mma.nodes.ProductCheck and name in _PROSE
+        is_prose = issubclass(kind, sdfg_mma.nodes.headings.Heading) and name in _PROSE
         seen.append(listing_of(sdfg).rows)
         assert (seen[-1] in seen[:-1]) == is_prose, name
     assert seen[0][2].split()[0] == kind.__name__

@@ -57,7 +57,7 @@ def test_imports_run_one_way(layer):
     assert files and {part for file in files for part in imported_parts(file)} <= allowed
 
 
-KERNEL_LAYERS = ["builder", "schedulers", "pipelines", "accumulators", "epilogue", "kernels", "host"]
+KERNEL_LAYERS = ["builder", "tasklets", "schedulers", "pipelines", "accumulators", "epilogue", "kernels", "host"]
 
 
 def imported_modules(folder):

@@ -58,7 +58,7 @@ def test_nothing_is_allocated_encoded_or_waited_for(program, sizes, kernels):
 def test_a_scalar_on_the_gpu_is_borrowed_too():
     @dace.program
     def total(A: dace.float32[5, 7], r: dace.float32[1]):
-        r[0] = np.sum(A)
+        r[0] = np.sum(np.sum(A) * A[0])
 
     run = sdfg_mma.compile(total, arch="sm_80", device="emulator")
     assert any(type(desc) is dace.data.Scalar and desc.storage == GPU for desc in run.sdfg.arrays.values())

@@ -15,8 +15,8 @@ from dace.symbolic import int_floor
 from sdfg_mma.arch.fragment_layout import REGISTER_BYTES
 from sdfg_mma.expansions.accumulators.base import WaveTile
 from sdfg_mma.expansions.builder.device import DeviceBuilder
-from sdfg_mma.expansions.builder.fragment_steps import run_steps
 from sdfg_mma.expansions.schedulers.work import WorkTile
+from sdfg_mma.expansions.tasklets.fragments import run_steps
 from sdfg_mma.graph.extents import is_zero
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.nodes.fused import in_strips

@@ -11,7 +11,7 @@ from sdfg_mma.arch.fragment_layout import COLUMNS, ROWS
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.expansions.builder.host import HostBuilder
 from sdfg_mma.expansions.builder.runs import Flat, Registers, RunBuilder
-from sdfg_mma.expansions.builder.steps import Place, append_steps
+from sdfg_mma.expansions.tasklets.steps import Place, append_steps
 from sdfg_mma.graph.extents import Extent, at_least, at_most, unravel
 from sdfg_mma.planning.nests import THREADS, Level, NestPlan
 from sdfg_mma.product.elementwise import Step, position

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from sdfg_mma.expansions.builder.device import DeviceBuilder
-from sdfg_mma.expansions.builder.fragment_steps import run_steps
+from sdfg_mma.expansions.tasklets.fragments import run_steps
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.planning.alignment import vector_sources
 from sdfg_mma.product.matrix import Matrix

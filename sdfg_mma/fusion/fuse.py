@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import dace
 from dace import nodes
@@ -31,19 +31,20 @@ from sdfg_mma.product.reading import is_product
 Notes = dict[Any, list[str]]
 
 
-class Policy(NamedTuple):
-    """What fusion has to know of the options and of the passes after it."""
+def fuse(
+    sdfg: dace.SDFG,
+    batching: Callable[[Chain], Batching],
+    arch: GpuArch | None = None,
+    *,
+    everything_moves: bool = False,
+) -> Notes:
+    """In place. Returns why something stays apart from each node or loop, where it does.
 
-    batching: Callable[[Chain], Batching]
-    arch: GpuArch | None  # None if the products cannot choose their tilings
-    everything_moves: bool  # to the GPU
-
-
-def fuse(sdfg: dace.SDFG, policy: Policy) -> Notes:
-    """In place. Returns why something stays apart from each node or loop, where it does."""
+    `arch` is None unless the products may choose their tilings. `everything_moves`: whether the graph is to be offloaded.
+    """
     notes: Notes = collections.defaultdict(list)
     for graph in list(host_graphs(sdfg))[::-1]:
-        _Fusion(graph, policy, notes).run()
+        _Fusion(graph, notes, batching, arch, everything_moves).run()
     sdfg.reset_cfg_list()
     return notes
 
@@ -79,8 +80,16 @@ def _is_expansion(node: nodes.NestedSDFG) -> bool:
 
 
 class _Fusion:
-    def __init__(self, sdfg: dace.SDFG, policy: Policy, notes: Notes) -> None:
-        self._sdfg, self._policy, self._batching, self.notes = sdfg, policy, policy.batching, notes
+    def __init__(
+        self,
+        sdfg: dace.SDFG,
+        notes: Notes,
+        batching: Callable[[Chain], Batching],
+        arch: GpuArch | None,
+        everything_moves: bool,
+    ) -> None:
+        self._sdfg, self.notes, self._batching, self._arch = sdfg, notes, batching, arch
+        self._everything_moves = everything_moves
         self._not_batched: Notes = collections.defaultdict(list)
         self._free_symbols = functools.cache(lambda block: block.free_symbols)
 
@@ -106,7 +115,7 @@ class _Fusion:
 
     def _fuse_state(self, state: dace.SDFGState) -> None:
         flow = Flow(Scope(state, self._uses).general(), placement=self._placement)
-        fuse_statements(flow, self._policy.arch)
+        fuse_statements(flow, self._arch)
         for node, reason in flow.unread.items():
             self.notes[node] = [f"it is no kernel of ours, since {reason}"]
         for statement, node in _commit(flow).items():
@@ -122,10 +131,10 @@ class _Fusion:
 
     def _survey(self) -> None:
         self._uses = Uses(self._sdfg)
-        self._placement = Placement(self._uses, everything_moves=self._policy.everything_moves)
+        self._placement = Placement(self._uses, everything_moves=self._everything_moves)
 
     def _map_scalar_loops(self, is_wanted: Callable[[LoopRegion], bool]) -> bool:
-        return self._policy.everything_moves and map_scalar_loops(self._sdfg, is_wanted)
+        return self._everything_moves and map_scalar_loops(self._sdfg, is_wanted)
 
     def _replace_maps(self, state: dace.SDFGState) -> None:
         if not any(isinstance(node, nodes.MapEntry) for node in state.nodes()):

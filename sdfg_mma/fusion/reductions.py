@@ -76,7 +76,10 @@ class _Writer:
 
     def combine(self, kind: str, before: int, value: int, dtype: dace.typeclass) -> int:
         before = self.as_type(before, self.types[value])
-        return self.compute("add" if kind == "sum" else kind, _COMBINED[kind], dtype, _before=before, _value=value)
+        inputs, result = {"_before": before, "_value": value}, self.new(dtype)
+        code = f"_{kind} = {_COMBINED[kind]}"
+        self.steps.append(Step("add" if kind == "sum" else kind, code, inputs, {f"_{kind}": result}))
+        return result
 
 
 _NOTHING = Elementwise((), (), (), ())

@@ -14,7 +14,7 @@ from sdfg_mma.nodes.block import Site
 from sdfg_mma.nodes.host import HostBlock
 from sdfg_mma.product.product import Requirement
 
-_KEEPSAKE = "// sdfg_mma_heading_"
+_KEEPSAKE = '// heading: "'
 LARGEST_EXTENT = 2**31 - 2**16  # positions in a matrix, a tile's overhang included, are 32-bit
 TOO_LARGE = f"M, N and K may be at most {LARGEST_EXTENT}; split the product"
 
@@ -39,7 +39,7 @@ class Heading(HostBlock):
         """As one word, which no renaming of symbols reaches into."""
         fields = {"kind": type(self).__name__, "attributes": serialize.all_properties_to_json(self)}
         fields["attributes"].pop("guid", None)
-        return _KEEPSAKE + zlib.compress(json.dumps(fields).encode()).hex()
+        return _KEEPSAKE + zlib.compress(json.dumps(fields).encode()).hex() + '"'
 
 
 @properties.make_properties
@@ -98,7 +98,7 @@ def heading_of(node: Any) -> Heading | None:
     """The heading that a node is, or was until `auto_optimize` or `expand_library_nodes` made a tasklet of it."""
     if not (isinstance(node, nodes.Tasklet) and (text := node.code_exit.as_string or "").startswith(_KEEPSAKE)):
         return node if isinstance(node, Heading) else None
-    fields = json.loads(zlib.decompress(bytes.fromhex(text.removeprefix(_KEEPSAKE))))
+    fields = json.loads(zlib.decompress(bytes.fromhex(text.removeprefix(_KEEPSAKE).rstrip('"'))))
     heading = (MapHeading if fields["kind"] == MapHeading.__name__ else ProductCheck)(node.label)
     serialize.set_properties_from_json(heading, fields, {"version": dace.__version__}, ignore_properties={"guid"})
     return heading

@@ -11,7 +11,7 @@ from dace import nodes
 from sdfg_mma.codegen.guards import place_guards
 from sdfg_mma.codegen.labels import make_labels_identifiers, make_library_labels_identifiers
 from sdfg_mma.fusion.batches import Batching
-from sdfg_mma.fusion.fuse import Notes, Policy, fuse, replace_reductions
+from sdfg_mma.fusion.fuse import Notes, fuse, replace_reductions
 from sdfg_mma.passes.constants import substitute_constants
 from sdfg_mma.passes.copies import repair_copies
 from sdfg_mma.passes.decisions import Decision, decide_all
@@ -85,7 +85,9 @@ def _fuse(job: Job) -> None:
         return Batching(chain, False, f"the chain is not one kernel, since {obstacle}" if chain.links[1:] else "")
 
     if options.fuse:
-        job.notes = fuse(job.sdfg, Policy(batching, None if obstacle else options.arch, needs_offload(job.sdfg)))
+        job.notes = fuse(
+            job.sdfg, batching, None if obstacle else options.arch, everything_moves=needs_offload(job.sdfg)
+        )
     else:
         replace_reductions(job.sdfg, everything_moves=needs_offload(job.sdfg))
 

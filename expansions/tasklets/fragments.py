@@ -6,7 +6,7 @@ import sympy
 from dace.symbolic import CMod, int_floor
 
 from sdfg_mma.expansions.builder.device import DeviceBuilder
-from sdfg_mma.expansions.builder.steps import Place, append_steps, is_straight
+from sdfg_mma.expansions.tasklets.steps import Place, append_steps, is_straight
 from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.product.elementwise import Elementwise, position

@@ -1,0 +1,1 @@
+"""Running the tasklets that were fused, on the values that a thread holds."""
