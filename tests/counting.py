@@ -16,7 +16,7 @@ def executed(run, prefix):
 
 
 def our_kernels(run):
-    """What the last call launched for its products, in order: "pack", "split_k_reduce", "chain", or the name of a main loop."""
+    """What the last call launched for its products, in order: "pack", "split_k_reduce", "chain", or a main loop."""
     found = (
         re.search(rf"_(pack|split_k_reduce|chain|{'|'.join(_SIGNS)})(_\d+x\d+)?_\d+$", name)
         for name in run.counters.kernels

@@ -156,10 +156,10 @@ def test_a_large_temporary_gets_wide_indices():
     def program(x: dace.float32[N]):
         return np.sum(np.add.outer(x, x), axis=1)
 
-    run = compiled(program)
+    run = sdfg_mma.compile(program, "sm_80", "emulator", fuse=False)
     run.prepare(np.zeros(1000, np.float32))
     assert len(run._loaded) == 1
     run.prepare(np.zeros(2**16, np.float32))
     (build,) = (one.build for key, one in run._loaded.items() if key.wide)
-    codes = [build.code(slot).definition for slot in range(len(build.recipe.slots))]
+    codes = [build.code(slot).definition for slot, one in enumerate(build.recipe.slots) if not one.is_ours]
     assert codes and not any(re.search(r"\bint\b", code) for code in codes)

@@ -262,11 +262,16 @@ def test_bad_input_is_refused(complaint, call):
 def test_a_report_and_a_ranking_have_the_same_rows_as_their_text():
     _, report = optimized(FUSED["mlp"])
     ranking = sdfg_mma.rank_tilings(80, *[TensorLayout((512, 512))] * 3, "float16", "float32")
-    for value in (report, ranking):
+    for value in (Report(list(report)), ranking):
         heading, *rows = Page(value).rows
         lines = repr(value).splitlines()[-len(value) :]
         assert [list(filter(None, row)) for row in rows] == [re.split("  +", line) for line in lines]
         assert "tiling" in heading and len(heading) == len(rows[0])
+    assert all(
+        list(filter(None, row)) in [re.split("  +", line) for line in repr(report).splitlines()]
+        for row in Page(report).rows
+        if row[0][0].isdigit()
+    )
     assert report[0].explanation in Page(report).text
     assert Page(Report([])).text == "No matrix products."
 

@@ -119,6 +119,15 @@ def test_a_reduction_that_gains_nothing_stays_apart(function, reason):
     assert reason in run.report[0].reason and launched(run)[1:] == ["reduction"]
 
 
+def test_a_norm_after_a_product_squares_as_it_reads():
+    def normed(A: f64[M, K], B: f64[K, N], C: f64[M, N]):
+        T = A @ B + 1
+        C[:] = T * np.sum(T * T, axis=1)[:, None]
+
+    check(run := compiled(normed), normed, SMALL)
+    assert run.report[0].fused == ("Add",) and [one.name for one in run.report.temporaries] == ["T"]
+
+
 # ---- prologues
 
 

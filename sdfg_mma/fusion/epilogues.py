@@ -61,11 +61,28 @@ def _try(flow: Flow, product: ProductStatement, neighbour: MapStatement) -> bool
 
 def _with_consumer(flow: Flow, product: ProductStatement, consumer: MapStatement) -> Contraction:
     check_adjacent(flow, product, consumer)
+    is_shared = any(
+        len(flow.graph.succ[one.access]) > 1 for one in product.results if flow.graph.has_edge(one.access, consumer)
+    )
+    if is_shared and _only_feeds_reduction(flow, consumer):
+        raise Unfusable("the product would write one more array, which a reduction can compute as it reads")
     work, nest = aligned_with(product.work, consumer.nest)
     epilogue = work.epilogue or Elementwise.storing(work.y)
     if nest.reduced or any(sorted(result.own_indices) != sorted(work.y.own_indices) for result in nest.results):
         raise Unfusable("it sums over the product")
     return work.with_epilogue(in_sequence(flow, product, epilogue, consumer, nest.program))
+
+
+def _only_feeds_reduction(flow: Flow, statement: MapStatement) -> bool:
+    if not flow.may_merge(statement) or statement.program.reductions:
+        return False
+    while not statement.program.reductions:
+        (result, *others) = statement.results
+        readers = list(flow.graph.succ[result.access])
+        if others or len(readers) != 1 or not (flow.is_private(result.access) and flow.may_merge(readers[0])):
+            return False
+        (statement,) = readers
+    return True
 
 
 def aligned_with(work: Contraction, nest: Nest) -> tuple[Contraction, Nest]:

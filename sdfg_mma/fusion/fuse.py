@@ -40,7 +40,7 @@ def fuse(
 ) -> Notes:
     """In place. Returns why something stays apart from each node or loop, where it does.
 
-    `arch` is None unless the products may choose their tilings. `everything_moves`: whether the graph is to be offloaded.
+    `arch` is None unless the products may choose their tilings. `everything_moves` if the graph is to be offloaded.
     """
     notes: Notes = collections.defaultdict(list)
     for graph in list(host_graphs(sdfg))[::-1]:

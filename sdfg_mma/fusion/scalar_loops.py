@@ -1,5 +1,6 @@
 """Loops over single elements that branch or loop further. DaCe makes a map of each whose passes are independent."""
 
+import warnings
 from collections.abc import Callable
 
 import dace
@@ -25,7 +26,9 @@ def map_scalar_loops(sdfg: dace.SDFG, is_wanted: Callable[[LoopRegion], bool]) -
 
         is_outermost = loop.sdfg is sdfg and mapped.isdisjoint(loops_around(loop))
         if is_outermost and not _may_carry_values(loop) and LoopToMap.can_be_applied_to(sdfg, loop=loop):
-            LoopToMap.apply_to(sdfg, loop=loop, verify=False, save=False)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Using sets for connectors")  # DaCe's own
+                LoopToMap.apply_to(sdfg, loop=loop, verify=False, save=False)
             sdfg.reset_cfg_list()
             mapped.add(loop)
     return bool(mapped)

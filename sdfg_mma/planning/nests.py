@@ -25,7 +25,7 @@ THREADS = 256
 _WIDEST_TILE, _SQUARE_TILE = 8, 4
 _ACROSS_SQUARES = 8  # threads side by side, so that a warp uses whole sectors along both axes
 _TRIPS, _FEWEST_ROW_LANES, _FEWEST_COLUMN_LANES = 8, 32, 8
-_BUSY_LANES = 2**19  # that fill a large GPU
+_BUSY_LANES = 2**20  # that fill a large GPU
 _LONGEST_UNSPLIT, _SHORTEST_SLICE = 16, 4  # in trips
 
 
