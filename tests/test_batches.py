@@ -116,7 +116,7 @@ def test_a_map_beside_a_product_may_have_more_than_65535_rows():
         C[:] = A @ A
         D += 1
 
-    run = sdfg_mma.compile(tall, "sm_80", "emulator")
+    run = sdfg_mma.compile(tall, "sm_80", "emulator", fuse=False)
     fit_grids(lowered := copy.deepcopy(run.sdfg))
     (kernel,) = (n.map for n in nodes_of(lowered, dace.nodes.MapEntry) if n.map.gpu_block_size == [32, 8, 1])
     *z, y, _ = (dace.symbolic.evaluate(size, dict.fromkeys("MNK", 10**6)) for size in kernel.range.size())

@@ -45,6 +45,18 @@ def test_the_page_shows_losses_and_missed_targets(tmp_path):
     assert {"0.90", "1.60", "3.00"} <= set(labels)
 
 
+def test_whole_programs_have_a_table_of_their_own_and_may_lack_a_contender(tmp_path):
+    figures = timing.ratios({"ours": [1e-3], "cupy": [2e-3]}) | {
+        "speed_over_best": 2.0,
+        "left_out": "dace: WrongResult",
+    }
+    own = {"card": "no card", "commit": "none", "name": "program_cg", "group": "whole programs", "sizes": "N=8"}
+    page.write_page([own | figures], MANUAL, tmp_path)
+    text = (tmp_path / "performance.md").read_text()
+    assert "| whole programs | 1 | 2.000 | 2.000 | 1.5 of CuPy | yes |" in text and "1.5 of stock DaCe" not in text
+    assert "| program_cg | N=8 | 1000.0 | 2.0 |  |  |  | 0.0 | dace: WrongResult |" in text
+
+
 @pytest.mark.parametrize("name", VARIANTS)
 def test_each_variant_is_a_product_that_we_can_tile(name):
     variant = VARIANTS[name]

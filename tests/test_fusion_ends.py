@@ -233,6 +233,17 @@ def test_a_prologue_stays_apart(function, reason):
     assert reason in run.report[0].reason and launched(run)[0] == "map"
 
 
+def test_an_operand_that_is_overwritten_later_still_folds():
+    def training_step(X: f64[M, K], W: f64[K, N], dY: f64[M, N], dX: f64[M, K]):
+        dX[:] = (dY * dY) @ W.T
+        W -= X.T @ dY
+        X[:] = dX + 1
+
+    check(run := compiled(training_step), training_step, SMALL)
+    assert "transpose of B" in run.report[0].fused and "transpose of A" in run.report[1].fused
+    assert run.counters.launches <= 3
+
+
 # ---- through reshapes, in graphs of DaCe's own making
 
 

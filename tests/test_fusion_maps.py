@@ -281,7 +281,8 @@ def test_a_norm_is_one_kernel_and_has_the_bits_of_its_steps(function):
         np.testing.assert_array_equal(results[0], results[1])
         np.testing.assert_allclose(results[0], results[2], rtol=2e-4, atol=2e-6)
         assert set(launched(fused)) == {"reduction"} and (is_split or fused.counters.launches == 1)
-    assert not fused.report.temporaries
+    (kernel,) = fused.kernels
+    assert not (fused.report.temporaries or kernel.spill_bytes or kernel.stack_bytes)
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((70000,), 0), ((3, 50000), 1), ((6000, 5), 0)])
@@ -362,6 +363,25 @@ def test_reductions_along_different_axes_stay_apart():
 
     run = agrees(centred, *values((30, 40)))
     assert launched(run) == REDUCTION * 2 and "different axes" in reasons(run)
+
+
+def counts(a, picks):
+    positive = np.count_nonzero(a > 0) + 1
+    return a * positive, np.all(a > -4), picks + (np.argmax(a[0]) * 2 + picks[1])
+
+
+def counts_in_a_loop(a, picks):
+    total = 0
+    for _step in range(3):
+        a -= 1
+        total = total + np.count_nonzero(a)
+    return picks * total
+
+
+@pytest.mark.parametrize("function", [counts, counts_in_a_loop])
+def test_integers_that_the_gpu_computes_stay_there(function):
+    run = agrees(function, *values((12, 20)), np.arange(5))
+    assert not run.report.waits and launched(run)
 
 
 # ---- loops

@@ -26,6 +26,7 @@ def results_in(out):
 
 def test_every_part_rehearses(tmp_path):
     only = ["--only", "specialized", "pipelined", "mm", "bf16_RR", "fused_chain_f64", "512x512x512", "all"]
+    only += ["program_column_sums"]
     subprocess.run(command(tmp_path, "--timeout", "900", *only, "--parts", *PARTS), cwd=ROOT, check=True)
     results = results_in(tmp_path)
     assert {result["part"] for result in results} == {"build", *PARTS}

@@ -113,6 +113,22 @@ def test_plain_sdfg_compile_builds(name, opcodes, monkeypatch):
     assert all(opcode in sass for opcode in opcodes)
 
 
+def test_plain_sdfg_compile_builds_maps_reductions_and_prologues(monkeypatch):
+    @dace.program
+    def whole(X: dace.float16[16, 64], W: dace.int8[64, 64], y: dace.float16[20000, 3]):
+        return X @ (W.astype(np.float16) + 1), y / np.max(y)
+
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+    sdfg_mma.optimize(sdfg := whole.to_sdfg(), "sm_90")
+    with (
+        dace.config.set_temporary("compiler", "cuda", "backend", value="cuda"),
+        dace.config.set_temporary("compiler", "cuda", "cuda_arch", value="90"),
+    ):
+        sdfg.compile(return_program_handle=False)
+    sass = toolchain.run_tool("cuobjdump", "-sass", dace.codegen.compiler.get_binary_name(sdfg.build_folder, sdfg.name))
+    assert "HMMA" in sass and "SHFL" in sass and "ATOM" not in sass
+
+
 def test_a_subclass_narrows_the_choice():
     class OnlyMarked(GpuMmaExpander):
         def matches_possible_mma_pattern(self, state, node):

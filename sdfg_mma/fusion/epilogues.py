@@ -125,7 +125,7 @@ def _with_producer(flow: Flow, product: ProductStatement, producer: MapStatement
     if len(uses) > 1 or not uses[0].covers_the_same(result):
         raise Unfusable("the epilogue reads its result at more than one place, or only in part")
     for source in producer.sources:
-        flow.check_unchanged(source, until=product)
+        flow.check_unchanged(source, until=product, vanishing=producer)
     if (value := next((value for value, source in epilogue.loads if source is uses[0]), None)) is None:
         raise Unfusable("it prepares no operand of the epilogue")
     if (parts := common_parts(uses[0], result, new_indices(product.work.extents))) is None or any(

@@ -130,21 +130,27 @@ class Flow:
         before = list(self.graph.pred[tensor.access])
         if len(before) != 1 or not isinstance(producer := before[0], MapStatement):
             return None
-        # An order that only ties it to the reader holds once the two are one.
-        ordered = {one for one in self.graph.succ[producer] if one not in (tensor.access, reader)}
-        is_simple = len(producer.results) == 1 and not (ordered or producer.program.reductions)
+        is_needed_first = any(self.is_before(later, reader) for later in self._waiting_for(producer, reader))
+        is_simple = len(producer.results) == 1 and not (is_needed_first or producer.program.reductions)
         waits = any(orders for _, _, orders in self.graph.in_edges(producer, "orders"))
         is_simple = is_simple and (not waits or len(self.graph.succ[tensor.access]) == 1)
         is_simple = is_simple and sorted(producer.results[0].own_indices) == sorted(producer.extents)
         return producer if is_simple and self.is_private(tensor.access) else None
 
-    def check_unchanged(self, source: Tensor, until: Statement) -> None:
-        """Raises Unfusable unless a later statement would find the same values."""
+    def _waiting_for(self, statement: Statement, other: Statement) -> list[Any]:
+        """An order that only ties it to the other holds once the two are one."""
+        return [
+            later for _, later, orders in self.graph.out_edges(statement, "orders") if orders and later is not other
+        ]
+
+    def check_unchanged(self, source: Tensor, until: Statement, vanishing: Statement | None) -> None:
+        """Raises Unfusable unless a later statement would find the same values, once another has vanished into it."""
+        later = [until, *(self._waiting_for(vanishing, until) if vanishing else ())]
         root = source.root[0].arrays[source.root[1]]
         if isinstance(root, data.Reference) or getattr(root, "may_alias", False):
             raise Unfusable(f"{source.name} may share its memory")
         for written in (access for access in self._written[source.root] if access in self.graph):
-            if not (self.is_before(written, source.access) or self.is_before(until, written)):
+            if not (self.is_before(written, source.access) or any(self.is_before(one, written) for one in later)):
                 raise Unfusable(f"{source.name} may change before the product reads it")
 
     # ---- changes
@@ -205,6 +211,7 @@ class Flow:
         for earlier, _, orders in self.graph.in_edges(statement, "orders"):
             if orders and earlier is not into and earlier not in self.graph.succ[into]:
                 self.graph.add_edge(earlier, into, orders=True)
+        self.graph.add_edges_from([(into, later) for later in self._waiting_for(statement, into)], orders=True)
         self.graph.remove_node(statement)
         self.removed[statement] = into
 

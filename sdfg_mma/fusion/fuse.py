@@ -19,6 +19,7 @@ from sdfg_mma.fusion.loops import Lifting
 from sdfg_mma.fusion.neighbours import fuse_statements
 from sdfg_mma.fusion.placement import Placement
 from sdfg_mma.fusion.scalar_loops import is_triangular, map_scalar_loops
+from sdfg_mma.fusion.scalars import demote_symbols
 from sdfg_mma.fusion.scope import Scope
 from sdfg_mma.fusion.statements import ProductStatement, Statement, is_memcpy
 from sdfg_mma.fusion.states import join_all, join_readers
@@ -95,6 +96,8 @@ class _Fusion:
 
     def run(self) -> None:
         sdfg = self._sdfg
+        if self._everything_moves:
+            demote_symbols(sdfg)
         self._map_scalar_loops(is_triangular)  # before their inner loops become kernels
         self._survey()
         for state in sdfg.states():
@@ -169,7 +172,8 @@ class _Fusion:
             check_nothing_leaks(loop, self._free_symbols)
         except MmaError as refusal:
             self._note(products, f"the loop over {loop.loop_variable} is not batched, since {refusal}")
-            self.notes[loop] += [] if products else [f"the loop over {loop.loop_variable} is no map, since {refusal}"]
+            if loop.loop_variable and not products:
+                self.notes[loop].append(f"the loop over {loop.loop_variable} is no map, since {refusal}")
         else:
             decision.replace_loop(loop, uses)
 

@@ -60,7 +60,7 @@ def _computing(flow: Flow, product: ProductStatement, role: str, producer: MapSt
     program = dataclasses.replace(nest.program.split(parts[1]), stores=())
     sources = [source for _, source in program.loads]
     for source in sources:
-        flow.check_unchanged(source, until=product)
+        flow.check_unchanged(source, until=product, vanishing=producer)
         if any(typical(mode.stride) < 0 for mode in source.modes.values()):
             raise Unfusable(f"it does not step through {source.name} forwards")
     if len(sources) > _MOST_OPERANDS:
@@ -82,7 +82,7 @@ def _check_is_only_for(flow: Flow, product: ProductStatement, operand: Tensor, p
     if len(flow.graph.succ[operand.access]) > 1 or uses[1:] or not flow.is_private(operand.access):
         raise Unfusable(f"{operand.name} is used more than once, or outlives the product")
     if flow.producer_of(operand, product) is not producer:
-        raise Unfusable("it has other results too, or something else has to wait for it")
+        raise Unfusable("it has other results too, or has to run before something that the product needs")
 
 
 def _pattern(operand: Tensor, sources: list[Tensor]) -> Tensor:

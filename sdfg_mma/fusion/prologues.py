@@ -27,19 +27,24 @@ def fuse_prologue(flow: Flow, product: ProductStatement, *, only_moves: bool = F
         while (producer := flow.producer_of(operand := product.work.tensors[role], product)) is not None:
             if (only_moves and producer.program.steps) or product.work.prologues["ab".index(role)]:
                 break
+            vanishes = _is_last_use(flow, product, operand)
             try:
                 work = _folded(flow, product, role, producer)
             except Unfusable as refusal:
                 product.refusals[producer] = f"{producer.label} stays apart, since {refusal}"
                 break
             product.refusals.pop(producer, None)
-            still_read = any(source.access is operand.access for source in work.sources.values())
-            if len(flow.graph.succ[operand.access]) == 1 and not still_read:
+            if vanishes:
                 flow.drop(operand.access, product)
                 flow.remove(producer, product)
             flow.update(product, work)
             folded += 1
     return folded > 0
+
+
+def _is_last_use(flow: Flow, product: ProductStatement, operand: Tensor) -> bool:
+    uses = [source for source in product.sources if source.access is operand.access]
+    return len(flow.graph.succ[operand.access]) == len(uses) == 1
 
 
 def _folded(flow: Flow, product: ProductStatement, role: str, producer: MapStatement) -> Contraction:
@@ -74,7 +79,9 @@ def _folded(flow: Flow, product: ProductStatement, role: str, producer: MapState
         raise Unfusable("its factor meets a conjugation, or another factor with which it might overflow")
     scales[side] *= term.factor
     for tensor in term.tensors:
-        flow.check_unchanged(tensor, until=product)
+        flow.check_unchanged(
+            tensor, until=product, vanishing=producer if _is_last_use(flow, product, operand) else None
+        )
 
     moved = operand.within(source, [None if index is None else result.indices.index(index) for index in source.indices])
     folded = dataclasses.replace(work.with_tensors(work.tensors | {role: moved}), scales=(scales[0], scales[1]))
