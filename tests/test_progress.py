@@ -5,6 +5,7 @@ import sys
 import threading
 
 import pytest
+from tqdm import tqdm
 
 import sdfg_mma
 from cases.graphs import product_graph
@@ -37,6 +38,7 @@ class Notebook(Terminal):
 def test_a_long_build_shows_how_far_it_is(kind, monkeypatch):
     monkeypatch.setattr(sys, "stderr", stream := kind())
     monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(tqdm, "_instances", set())  # DaCe leaves bars of its own open, and ours would go below those
     with Progress("Building") as bar:
         bar.total = 3
         bar.advance()

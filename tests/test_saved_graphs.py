@@ -8,7 +8,7 @@ from pathlib import Path
 import dace
 import numpy as np
 import pytest
-from counting import executed, loop_that_ran, our_kernels
+from counting import executed, launched, loop_that_ran, our_kernels
 
 import sdfg_mma
 from cases.fused_programs import FUSED, check_fused
@@ -39,9 +39,12 @@ SAVED = {
     "cluster_split_k": ("warp_specialized", "Y", product),
     "chain": ("chain", "Y", lambda S, Q, F, Y: Y + S @ Q @ F),
     "epilogue": ("direct", "Y", lambda A, B, bias, Y: np.maximum(A @ B + bias, 0)),
+    "reduction": ("reduction", "Y", lambda X, Y: (X - X.max(axis=1)[:, None]).T * 2),
+    "prologue": ("pipelined", "Y", lambda X, W, scale, Y: X @ (W * scale[:, None]).T),
+    "strips": ("direct", "Y", lambda A, B, Y: (A @ B).max(axis=1)),
 }
 # These hold the fused nodes, and the parts of the snapshot format that no expansion has.
-UNEXPANDED = ["fused_product", "fused_scales", "fused_chain", "fused_groups", "state_machine", "everyday"]
+UNEXPANDED = ["fused_product", "fused_scales", "fused_chain", "fused_groups", "fused_maps", "state_machine", "everyday"]
 
 
 def load(file):
@@ -90,6 +93,8 @@ def test_a_saved_graph_runs(name):
     np.testing.assert_array_equal(arguments[result], expected)
     if kernel == "chain":
         assert our_kernels(run) == ["chain"] and executed(run, "mma.sync")
+    elif kernel == "reduction":
+        assert launched(run) == ["reduction", "map"]
     else:
         assert loop_that_ran(run) == kernel and kernel in our_kernels(run)
 
@@ -115,3 +120,12 @@ def test_the_saved_grouped_product_expands_and_runs():
     run = sdfg_mma.compile(load(FOLDER / "fused_groups.sdfg"), "sm_90", "emulator")
     check_offsets(run, [3, 10, 10, 90], 100, 32, 40)
     assert our_kernels(run) == ["warp_specialized"] and run.counters.launches == 1
+
+
+def test_the_saved_maps_prologue_and_strips_expand_and_run():
+    run, rng = sdfg_mma.compile(load(FOLDER / "fused_maps.sdfg"), "sm_90", "emulator"), np.random.default_rng(0)
+    x, w, y = (rng.integers(-2, 3, shape).astype(np.float32) for shape in ((9, 24), (24, 32), 24))
+    picks = rng.integers(0, 9, 24, np.int32)
+    run(X=x, picks=picks, W=w, Y=y)
+    np.testing.assert_array_equal(y, np.sum((x[picks] + 1) @ w, axis=1) * 2)
+    assert launched(run) == ["direct", "reduction"]
