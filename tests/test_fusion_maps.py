@@ -491,6 +491,31 @@ def test_a_loop_whose_order_matters_stays_a_loop(function):
     assert run.counters.launches >= 5 and "the loop over i is no map" in reasons(run)
 
 
+@pytest.mark.parametrize("simplify", [False, True])
+def test_graphs_within_graphs_fuse_too(simplify):
+    @dace.program
+    def centre(x: f64[6, 50]):
+        x[:] = x - np.sum(x, axis=0) * 0.5
+        x[:] = x * x
+
+    @dace.program
+    def twice(x: f64[6, 50], y: f64[6, 50]):
+        centre(x)
+        y += x
+        centre(y)
+
+    sdfg = twice.to_sdfg(simplify=False)
+    for node in nodes_of(sdfg, dace.nodes.NestedSDFG):
+        node.no_inline = True
+    sdfg.simplify() if simplify else None
+    (x, y), run = values((6, 50), (6, 50)), sdfg_mma.compile(sdfg, "sm_80", "emulator")
+    first = (x - x.sum(0) * 0.5) ** 2
+    expected = (first + y - (first + y).sum(0) * 0.5) ** 2
+    run(x=x, y=y)
+    assert (x == first).all() and (y == expected).all()
+    assert [launch.kind for launch in run.report.launches].count("reduction") == 2
+
+
 # ---- the transformation
 
 

@@ -135,6 +135,16 @@ def lone_product(a, b):
     return a @ b
 
 
+def test_a_graph_that_stays_on_the_host_has_no_launches():
+    @dace.program
+    def scatter(a: dace.float64[8], places: dace.int32[8], b: dace.float64[8]):
+        for i in dace.map[0:8]:
+            b[places[i]] = a[i]
+
+    report = sdfg_mma.optimize(sdfg := scatter.to_sdfg(), "sm_90")
+    assert repr(report) == "No matrix products." and sorted(sdfg.arrays) == sorted(scatter.to_sdfg().arrays)
+
+
 def test_a_notebook_shows_and_draws_the_whole_program():
     report = sdfg_mma.compile(WHOLE["attention"].program, "sm_90", "emulator").report
     assert "4*B*H*S**2" in report._repr_html_() and "reduction" in report._repr_html_()

@@ -69,7 +69,7 @@ class Account:
         ]
         if headings := _own_headings(sdfg):  # the graph is one product and nothing else
             self._add_expansion(sdfg, headings, {})
-        else:
+        elif any(desc.storage == _GLOBAL for _, _, desc in sdfg.arrays_recursive()):
             self._add_graph(sdfg, ())
 
     def _add_graph(self, sdfg: dace.SDFG, loops: tuple[Any, ...]) -> None:

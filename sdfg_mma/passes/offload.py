@@ -88,12 +88,14 @@ def _outermost_map_to_loop(state: dace.SDFGState, node: nodes.Node) -> None:
 
 
 def _apply_gpu_transformations(sdfg: dace.SDFG) -> None:
+    from sdfg_mma.passes.gpu_transform import OffloadUnsimplified  # slow to import
+
     for state, node in product_nodes(sdfg):
         keep_implicit_addend(state, node)
     maps = (node.map for node, _ in sdfg.all_nodes_recursive() if isinstance(node, nodes.MapEntry))
     thread_maps = [one for one in maps if one.schedule == Schedule.GPU_ThreadBlock]
     with dace.config.set_temporary("store_history", value=False), _without_orders(sdfg):
-        sdfg.apply_gpu_transformations(simplify=False, validate=False)
+        sdfg.apply_transformations(OffloadUnsimplified, validate=False)
     sdfg.validate()
     for thread_map in thread_maps:
         thread_map.schedule = Schedule.GPU_ThreadBlock

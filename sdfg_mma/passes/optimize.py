@@ -10,6 +10,7 @@ from dace.transformation import pass_pipeline, transformation
 from sdfg_mma.arch.gpus import ArchLike
 from sdfg_mma.errors import MmaError
 from sdfg_mma.graph.collector import collector_paused
+from sdfg_mma.passes.account import Account
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.pipeline import Job, Phase
 from sdfg_mma.passes.report import Report
@@ -43,6 +44,6 @@ class MmaPass(pass_pipeline.Pass):
     def apply_pass(self, sdfg: dace.SDFG, pipeline_results: dict[str, Any]) -> Report:
         """A copy goes first, as far as anything may refuse, so that a refusal leaves the graph as it was."""
         rehearsal = Job(copy.deepcopy(sdfg), self._options).run(Phase.NORMALIZE, Phase.DECIDE)
-        if not rehearsal.decisions:
-            return rehearsal.run(Phase.REPORT, Phase.REPORT).report
+        if not rehearsal.decisions:  # then the graph stays as it is, and the account must be of that
+            return Report(rehearsal.run(Phase.REPORT, Phase.REPORT).report, Account(sdfg, {}))
         return Job(sdfg, self._options).run(Phase.NORMALIZE, Phase.REPORT).report
