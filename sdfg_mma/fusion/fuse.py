@@ -54,11 +54,9 @@ def replace_reductions(sdfg: dace.SDFG, *, everything_moves: bool) -> None:
     """Each becomes a kernel of ours and stays alone, so that its bits are those that it has when it is fused."""
     for graph in host_graphs(sdfg):
         placement = Placement(uses := Uses(graph), everything_moves=everything_moves)
-        for state in (
-            state for state in graph.states() if any(isinstance(one, nodes.LibraryNode) for one in state.nodes())
-        ):
-            flow = Flow(Scope(state, uses).general(), placement=placement, only_reductions=True)
-            _commit(flow)
+        for state in graph.states():
+            if any(isinstance(node, nodes.LibraryNode) for node in state.nodes()):
+                _commit(Flow(Scope(state, uses).general(), placement=placement, only_reductions=True))
 
 
 def _commit(flow: Flow) -> dict[Statement, Any]:
@@ -192,11 +190,9 @@ def _products_in(contents: list[nodes.Node]) -> list[nodes.Node]:
     return list(filter(is_product, [*contents, *(node for graph in graphs for node, _ in graph.all_nodes_recursive())]))
 
 
-def _kept_temporaries(flow: Flow, product: Any) -> Iterator[str]:
-    for result in product.results:
+def _kept_temporaries(flow: Flow, product: ProductStatement) -> Iterator[str]:
+    for result in product.work.whole_results:
         is_kept = len(product.results) > 1 and result is not product.results[0]
-        is_elsewhere = not flow.graph.succ[result.access] and not flow.scope.uses.is_confined(
-            result.name, [result.access]
-        )
+        is_elsewhere = not (flow.graph.succ[result.access] or flow.uses.is_confined(result.name, [result.access]))
         if flow.uses.is_temporary(result.name) and (is_kept or is_elsewhere):
             yield f"{result.name} is written, since {'something else' if is_kept else 'another state'} reads it"

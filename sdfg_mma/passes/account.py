@@ -58,15 +58,7 @@ class Account:
         self._notes = notes
         self.launches: list[Launch] = []
         self.waits: list[Wait] = []
-        self.temporaries = [
-            Temporary(
-                name,
-                exact(desc.total_size) * desc.dtype.bytes,
-                int(desc.location[SLOT_KEY]) if SLOT_KEY in desc.location else None,
-            )
-            for _, name, desc in sdfg.arrays_recursive()
-            if type(desc) in (data.Array, data.Scalar) and desc.transient and desc.storage == _GLOBAL
-        ]
+        self.temporaries = [_temporary(name, desc) for _, name, desc in sdfg.arrays_recursive() if _is_temporary(desc)]
         if headings := _own_headings(sdfg):  # the graph is one product and nothing else
             self._add_expansion(sdfg, headings, {})
         elif any(desc.storage == _GLOBAL for _, _, desc in sdfg.arrays_recursive()):
@@ -77,48 +69,47 @@ class Account:
             self._add_scope(state, None, (*loops, *loops_around(state)))
 
     def _add_scope(self, state: dace.SDFGState, scope: nodes.EntryNode | None, loops: tuple[Any, ...]) -> None:
-        names = tuple(
-            loop.loop_variable or "while" if isinstance(loop, LoopRegion) else ", ".join(loop.map.params)
-            for loop in loops
-        )
         scopes = state.scope_dict()
         for node in (node for node in nodes_in_order(state) if scopes[node] is scope):
-            common = {"loops": names} | _containers(state, node)
-            if isinstance(node, nodes.NestedSDFG) and node.no_inline and (headings := _own_headings(node.sdfg)):
-                self._add_expansion(node.sdfg, headings, common, self._loop_reasons(loops))
-                reasons = [reason for at in node.sdfg.states() for one in at.nodes() if (reason := _copy_wait(at, one))]
-                self.waits += [Wait(len(self.launches), reason, names) for reason in dict.fromkeys(reasons)]
-                continue
-            if isinstance(node, nodes.NestedSDFG):
-                self._add_graph(node.sdfg, loops)
-            elif isinstance(node, nodes.MapEntry) and _is_kernel(state, node):
-                inside = state.scope_subgraph(node).nodes()
-                reasons = [*(note for one in inside for note in self._notes.get(one, ())), *self._loop_reasons(loops)]
-                label = node.map.label
-                self.launches.append(
-                    Launch(name=label, kind="DaCe", kernels=(label,), reason="; ".join(reasons), **common)
-                )
-            elif isinstance(node, nodes.MapEntry):
-                self._add_scope(state, node, (*loops, node))
-            elif isinstance(node, nodes.LibraryNode) and not isinstance(node, Block):
-                reason = "; ".join(self._notes.get(node, ()))
-                self.launches.append(Launch(name=node.label, kind="library", reason=reason, **common))
+            self._add_node(state, node, loops)
             for source, target in copy_ends(state, node):
                 if _GLOBAL in (end.desc(state.sdfg).storage for end in (source, target)):
-                    ends: dict[str, Any] = {
-                        "reads": (source.data,),
-                        "writes": (target.data,),
-                        "reason": "; ".join(self._notes.get(target, ())),
-                    }
-                    self.launches.append(
-                        Launch(name=f"{source.data} to {target.data}", kind="copy", loops=names, **ends)
-                    )
-            if reason := why_host_waits(state, node):
-                self.waits.append(Wait(len(self.launches), reason, names))
+                    self._add_copy(source, target, loops)
+            self._add_wait(why_host_waits(state, node), loops)
 
-    def _add_expansion(
-        self, sdfg: dace.SDFG, headings: list[Heading], common: dict[str, Any], more: Sequence[str] = ()
-    ) -> None:
+    def _add_node(self, state: dace.SDFGState, node: nodes.Node, loops: tuple[Any, ...]) -> None:
+        common = {"loops": _variables(loops)} | _containers(state, node)
+        if isinstance(node, nodes.NestedSDFG) and node.no_inline and (headings := _own_headings(node.sdfg)):
+            self._add_expansion(node.sdfg, headings, common, self._reason(loops))
+            accesses = ((inner, access) for inner in node.sdfg.states() for access in inner.data_nodes())
+            for reason in dict.fromkeys(why_host_waits(*access) for access in accesses):
+                self._add_wait(reason, loops)
+        elif isinstance(node, nodes.NestedSDFG):
+            self._add_graph(node.sdfg, loops)
+        elif isinstance(node, nodes.MapEntry) and _is_kernel(state, node):
+            label, reason = node.map.label, self._reason([*state.scope_subgraph(node).nodes(), *loops])
+            self.launches.append(Launch(name=label, kind="DaCe", kernels=(label,), reason=reason, **common))
+        elif isinstance(node, nodes.MapEntry):
+            self._add_scope(state, node, (*loops, node))
+        elif isinstance(node, nodes.LibraryNode) and not isinstance(node, Block):
+            self.launches.append(Launch(name=node.label, kind="library", reason=self._reason([node]), **common))
+
+    def _add_copy(self, source: nodes.AccessNode, target: nodes.AccessNode, loops: tuple[Any, ...]) -> None:
+        copy = Launch(
+            name=f"{source.data} to {target.data}",
+            kind="copy",
+            loops=_variables(loops),
+            reads=(source.data,),
+            writes=(target.data,),
+            reason=self._reason([target]),
+        )
+        self.launches.append(copy)
+
+    def _add_wait(self, reason: str, loops: tuple[Any, ...]) -> None:
+        if reason:
+            self.waits.append(Wait(len(self.launches), reason, _variables(loops)))
+
+    def _add_expansion(self, sdfg: dace.SDFG, headings: list[Heading], common: dict[str, Any], more: str = "") -> None:
         entries = ((node, state) for node, state in sdfg.all_nodes_recursive() if isinstance(node, nodes.MapEntry))
         kernels = tuple(dict.fromkeys(node.map.label for node, state in entries if _is_kernel(state, node)))
         is_map = isinstance(headings[0], MapHeading)
@@ -128,13 +119,29 @@ class Account:
                 kind=kernels[0] if is_map else "product",
                 kernels=kernels,
                 fused=tuple(name for heading in headings for name in heading.fused.splitlines()),
-                reason="; ".join(filter(None, dict.fromkeys([*(one.remark for one in headings), *more]))),
+                reason="; ".join(filter(None, dict.fromkeys([*(one.remark for one in headings), more]))),
                 **common,
             )
         )
 
-    def _loop_reasons(self, loops: tuple[Any, ...]) -> list[str]:
-        return [note for loop in loops for note in self._notes.get(loop, ())]
+    def _reason(self, noted: Sequence[Any]) -> str:
+        return "; ".join(note for one in noted for note in self._notes.get(one, ()))
+
+
+def _is_temporary(desc: data.Data) -> bool:
+    return type(desc) in (data.Array, data.Scalar) and desc.transient and desc.storage == _GLOBAL
+
+
+def _temporary(name: str, desc: data.Data) -> Temporary:
+    slot = int(desc.location[SLOT_KEY]) if SLOT_KEY in desc.location else None
+    return Temporary(name, exact(desc.total_size) * desc.dtype.bytes, slot)
+
+
+def _variables(loops: tuple[Any, ...]) -> tuple[str, ...]:
+    """Of loops, and of maps that the host runs."""
+    return tuple(
+        one.loop_variable or "while" if isinstance(one, LoopRegion) else ", ".join(one.params) for one in loops
+    )
 
 
 def _own_headings(sdfg: dace.SDFG) -> list[Heading]:
@@ -144,10 +151,6 @@ def _own_headings(sdfg: dace.SDFG) -> list[Heading]:
         return found
     inner = (node.sdfg for state in sdfg.states() for node in state.nodes() if isinstance(node, nodes.NestedSDFG))
     return [heading for graph in inner for heading in _own_headings(graph)]
-
-
-def _copy_wait(state: dace.SDFGState, node: nodes.Node) -> str:
-    return why_host_waits(state, node) if isinstance(node, nodes.AccessNode) else ""
 
 
 def _is_kernel(state: dace.SDFGState, entry: nodes.MapEntry) -> bool:
@@ -164,19 +167,15 @@ def _containers(state: dace.SDFGState, node: nodes.Node) -> dict[str, Any]:
     if not isinstance(node, nodes.CodeNode | nodes.EntryNode):
         return {}
     last = state.exit_node(node) if isinstance(node, nodes.EntryNode) else node
+    return {"reads": _names(state, state.in_edges(node)), "writes": _names(state, state.out_edges(last))}
 
-    def names(edges: Any) -> tuple[str, ...]:
-        between = (edge for edge in edges if edge.data.data)
-        named = (
-            edge
-            for edge in between
-            if any(
-                isinstance(end, nodes.AccessNode) for part in state.memlet_path(edge) for end in (part.src, part.dst)
-            )
-        )
-        roots = dict.fromkeys(root_container(state, edge) for edge in named)
-        return tuple(
-            name for owner, name in roots if owner.arrays[name].storage == _GLOBAL or not owner.arrays[name].transient
-        )
 
-    return {"reads": names(state.in_edges(node)), "writes": names(state.out_edges(last))}
+def _names(state: dace.SDFGState, edges: Any) -> tuple[str, ...]:
+    """Of the arguments, and of the temporaries on the GPU, that these edges lead to."""
+    names = {}
+    for edge in (edge for edge in edges if edge.data.data):
+        path = state.memlet_path(edge)
+        if isinstance(path[0].src, nodes.AccessNode) or isinstance(path[-1].dst, nodes.AccessNode):
+            owner, name = root_container(state, edge)
+            names[name] = owner.arrays[name]
+    return tuple(name for name, desc in names.items() if desc.storage == _GLOBAL or not desc.transient)
