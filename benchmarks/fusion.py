@@ -31,7 +31,7 @@ def parsed(body: list[str], folder: Path) -> dace.SDFG:
     lines = [f"    h{i + 1} = {line.format(h=f'h{i}')}" for i, line in enumerate(body)]
     text = ["import dace", "import numpy as np", "@dace.program", head, *lines, f"    return h{len(body)}"]
     (file := folder / f"layers_{len(list(folder.iterdir()))}.py").write_text("\n".join(text))
-    return runpy.run_path(str(file))["layers"].to_sdfg()
+    return runpy.run_path(str(file), run_name="__main__")["layers"].to_sdfg()
 
 
 def seconds(step: str, sdfg: dace.SDFG) -> float:
