@@ -122,7 +122,7 @@ class Batching:
                 added.append((GroupedProduct if link.lookups else FusedProduct).add(state, connected(link, written)))
                 latest |= written
             for before, after in itertools.pairwise(added):
-                for access in (one for one in state.successors(before) if not state.edges_between(one, after)):
+                for access in (one for one in state.successors(before) if not state.nx.has_edge(one, after)):
                     state.add_nedge(access, after, dace.Memlet())
         uses.note(state, [one for node in added for one in (*state.predecessors(node), *state.successors(node))])
         return added

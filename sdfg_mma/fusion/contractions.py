@@ -122,7 +122,7 @@ def replace_map(scope: Scope, old: list[nodes.Node], first: nodes.Node, last: no
     scope.uses.remove(state, old)
     for node, is_before in [*((node, True) for node in before), *((node, False) for node in after)]:
         ends = (node, first) if is_before else (last, node)
-        if not state.edges_between(*ends) and state.degree(node):
+        if not state.nx.has_edge(*ends) and state.degree(node):
             state.add_nedge(*ends, dace.Memlet())
         elif not state.degree(node):
             scope.uses.remove(state, [node])

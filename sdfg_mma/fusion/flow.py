@@ -247,11 +247,7 @@ class Flow:
             first, second = (
                 new.get(heirs.get(owner, owner), end) for owner, end in zip(owners, (edge.src, edge.dst), strict=True)
             )
-            if (
-                first is not second
-                and not state.edges_between(first, second)
-                and not state.edges_between(second, first)
-            ):
+            if first is not second and not state.nx.has_edge(first, second) and not state.nx.has_edge(second, first):
                 add_order(state, first, second)
         for edge in copies:
             state.remove_edge(edge)

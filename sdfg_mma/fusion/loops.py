@@ -100,7 +100,7 @@ class Lifting:
             uses.note(state, [tensor.access for tensor in operands.values()])
             latest |= written
         for before, after in itertools.pairwise(added):
-            for access in (one for one in state.successors(before) if not state.edges_between(one, after)):
+            for access in (one for one in state.successors(before) if not state.nx.has_edge(one, after)):
                 state.add_nedge(access, after, dace.Memlet())
         return added
 

@@ -129,7 +129,8 @@ class Scope:
         while len(children) == 1 and isinstance(children[0], nodes.MapEntry):
             body._enter(children[0])
             children = [node for node in self._children[children[0]] if node is not body.exits[-1]]
-        if not children or any(edge.data.data for edge in self.state.edges_between(body.entries[-1], body.exits[-1])):
+        leaving = self.state.out_edges(body.entries[-1])
+        if not children or any(edge.data.data and edge.dst is body.exits[-1] for edge in leaving):
             raise Unfusable("its body copies without a node")
         body.children = dict.fromkeys(children)
         return body

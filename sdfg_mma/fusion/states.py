@@ -118,7 +118,7 @@ class _Joined:
         for edge in later.edges():
             self.state.add_edge(same.get(edge.src, edge.src), edge.src_conn, edge.dst, edge.dst_conn, edge.data)
         for ends in order:
-            if not self.state.edges_between(*ends):
+            if not self.state.nx.has_edge(*ends):
                 self.state.add_nedge(*ends, dace.Memlet())
         self._note(later, accesses)
         return True

@@ -25,8 +25,8 @@ def add_order(state: dace.SDFGState, first: nodes.Node, second: nodes.Node) -> N
     if isinstance(first, nodes.CodeNode | nodes.MapExit):
         written = (edge.dst for edge in state.out_edges(first) if edge.data.data)
         results = (one for one in written if isinstance(one, nodes.AccessNode) and not is_view(state, one))
-        first = next((one for one in results if not state.edges_between(second, one)), first)
-    if not state.edges_between(first, second):
+        first = next((one for one in results if not state.nx.has_edge(second, one)), first)
+    if not state.nx.has_edge(first, second):
         state.add_nedge(first, second, dace.Memlet())
 
 
@@ -62,7 +62,7 @@ def enclose(
             state.add_edge(gate, out_of, edge.dst, edge.dst_conn, copy.deepcopy(edge.data))
             state.remove_edge(edge)
     for source, target in ((entry, first), (last, exit_)):
-        if not state.edges_between(source, target):
+        if not state.nx.has_edge(source, target):
             state.add_nedge(source, target, dace.Memlet())
     return entry, exit_
 
