@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from counting import executed, loop_that_ran
 from dace.libraries import blas
+from like_numpy import agrees
 
 import sdfg_mma
 from cases.graphs import product_graph
@@ -149,6 +150,31 @@ def test_temporaries_whose_width_matters_are_not_widened():
 
     report = sdfg_mma.optimize(narrow.to_sdfg(), "sm_80")
     assert len(report) == 2 and not any("temporary is widened" in entry.reason for entry in report)
+
+
+def extremes(a, b):
+    return (a @ b).max(axis=1), np.min(a @ b), np.argmax(a @ b, axis=0), np.max(a @ b, axis=0, initial=120)
+
+
+def extremes_in_a_kernel(a, b):
+    result = np.empty(2, a.dtype)
+    for e in dace.map[0:2]:
+        if e > 0:
+            result[e] = (a @ b).max()
+        else:
+            result[e] = (a @ b).min()
+    return result
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "fuse"),
+    [(extremes, np.int8, True), (extremes, np.uint8, False), (extremes_in_a_kernel, np.int16, True)],
+)
+def test_the_extreme_of_a_narrow_product_is_that_of_its_wrapped_elements(function, dtype, fuse):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-120, 120, shape).astype(dtype) for shape in ((20, 32), (32, 24)))
+    assert (a @ b != a.astype(int) @ b).any()
+    assert not any("temporary is widened" in entry.reason for entry in agrees(function, a, b, fuse=fuse).report)
 
 
 def test_wide_integers_are_exact_and_wrap():

@@ -32,7 +32,9 @@ class Reductions(Variables):
         # DaCe has no atomics for narrow types, and would round a sum of halves at every step.
         is_float = wanted.as_numpy_dtype().kind not in "biu"
         working = wanted if wanted.bytes >= 4 else dace.float32 if is_float else dace.int32
-        source = a if working == own else self.copy(a, working)
+        # A product that is converted keeps its wide sums, whose extreme is not that of the wrapped ones.
+        is_integer_extreme = kind in ("max", "min") and not is_float
+        source = a if working == own or is_integer_extreme else self.copy(a, working)
         if kind == "prod":
             result = self.daces("dace.reduce", "lambda a, b: a * b", source, None, axes, 1, **more)
         elif kind == "mean":  # DaCe's adds states outside the loop that it is in
@@ -40,6 +42,10 @@ class Reductions(Variables):
             result = self.elementwise(
                 node, "mean", f"__in1 / {count}", [self.daces("numpy.sum", source, axis, **more)], working
             )
+        elif is_integer_extreme:
+            neutral = dace.dtypes.min_value(working) if kind == "max" else dace.dtypes.max_value(working)
+            result = self.daces(f"numpy.{kind}", source, axis, **{"initial": neutral} | more)
+            self.sdfg.arrays[result].dtype = working
         else:
             result = self.daces(f"numpy.{kind}", source, axis, **more)
         result = result if working == wanted else self.copy(result, wanted)
