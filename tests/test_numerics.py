@@ -177,6 +177,21 @@ def test_the_extreme_of_a_narrow_product_is_that_of_its_wrapped_elements(functio
     assert not any("temporary is widened" in entry.reason for entry in agrees(function, a, b, fuse=fuse).report)
 
 
+def as_condition(a, b, x):
+    return np.where(a @ b, x, 0)
+
+
+def as_index(a, b, x):
+    return x[a[0] @ b]
+
+
+@pytest.mark.parametrize("function", [as_condition, as_index])
+def test_a_product_that_only_selects_among_wider_values_wraps(function):
+    a, b, x = np.full((20, 32), 8, np.int8), np.ones((32, 24), np.int8), np.arange(1.0, 25.0)
+    agrees(function, a, b, x)
+    assert "temporary is widened" not in sdfg_mma.optimize(dace.program(function).to_sdfg(a, b, x), "sm_80")[0].reason
+
+
 def test_wide_integers_are_exact_and_wrap():
     run, rng = compiled(("int64",) * 3, arch="sm_80"), np.random.default_rng(0)
     a, b = rng.integers(-(2**62), 2**62, (2, 18, 18))

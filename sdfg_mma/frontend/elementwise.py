@@ -86,7 +86,9 @@ class Elementwise(Indexing):
             given = self.constant_array(np.array(given))
         if not self.is_array(given) or self._is_mask(given):
             return given
-        index, length = "dace.int64(__in1)", self.operand_code(1, extent)
+        own = self.sdfg.arrays[given].dtype  # a narrow product must wrap, even if its temporary is widened
+        index = f"dace.int64(dace.{own.to_string()}(__in1))" if own.bytes < 4 else "dace.int64(__in1)"
+        length = self.operand_code(1, extent)
         guard = guard_code(f"{index} >= -{length} and {index} < {length}", "an index lies outside its axis")
         code = f"{index} + {length} if {index} < 0 else {index}"
         return self.elementwise(node, "indices_within_axis", code, [given], dace.int64, guard)

@@ -1,5 +1,6 @@
 """Widening the temporary that a product writes, so that its result does not depend on `simplify()`."""
 
+import ast
 from dataclasses import dataclass
 
 import dace
@@ -57,17 +58,28 @@ def _carriers(uses: Uses, name: str, writer: nodes.Node, consumers: set[dace.typ
         if any(state.memlet_path(edge)[0].src is not writer for edge in state.in_edges(access) if edge.data.data):
             return None
         edges = (edge for edge in state.out_edges(access) if edge.data.data)
-        for consumer in (leaf.dst for edge in edges for leaf in state.memlet_tree(edge).leaves()):
-            read = True
+        for leaf in (leaf for edge in edges for leaf in state.memlet_tree(edge).leaves()):
+            read, consumer = True, leaf.dst
             if isinstance(consumer, nodes.AccessNode) and consumer.desc(uses.sdfg).dtype == desc.dtype:
                 if not (further := _carriers(uses, consumer.data, access, consumers)):
                     return None
                 carriers |= further
-            elif not (types := _result_types(state, consumer)):
+            elif _only_selects(consumer, leaf.dst_conn) or not (types := _result_types(state, consumer)):
                 return None
             else:
                 consumers |= types
     return carriers if read else None
+
+
+def _only_selects(consumer: nodes.Node, connector: str) -> bool:
+    """A condition or an index does not go into the result, so that one's type says nothing about it."""
+    if not isinstance(consumer, nodes.Tasklet) or consumer.language != dace.Language.Python:
+        return False
+    parts = list(ast.walk(ast.parse(consumer.code.as_string)))
+    selectors = [part.test for part in parts if isinstance(part, ast.If | ast.IfExp)]
+    selectors += [part.slice for part in parts if isinstance(part, ast.Subscript)]
+    selecting = {part for selector in selectors for part in ast.walk(selector)}
+    return all(part in selecting for part in parts if isinstance(part, ast.Name) and part.id == connector)
 
 
 def _result_types(state: dace.SDFGState, consumer: nodes.Node) -> set[dace.typeclass]:
