@@ -243,6 +243,11 @@ def _values(name, shape, dtype, sizes, rng):
     return (values if name in ("X", "Q", "Kk", "V", "dY", "gamma") else values * shape[-1] ** -0.5).astype(dtype)
 
 
+def without_halves(arrays):
+    """For a reference that rounds less than what it judges."""
+    return {name: one.astype(np.float32) if one.dtype == np.float16 else one for name, one in arrays.items()}
+
+
 def largest_error(found, expected):
     """Over all arrays, each against its largest element, in units of its type's precision."""
     errors = []

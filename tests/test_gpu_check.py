@@ -6,9 +6,10 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import sdfg_mma
-from benchmarks.gpu_check import ROOT, correctness, guests, schedule
+from benchmarks.gpu_check import ROOT, correctness, guests, programs, schedule
 from benchmarks.gpu_check.__main__ import CUT_OFF, FAILED
 from benchmarks.gpu_check.schedule import PARTS, Job
 from sdfg_mma.building.lowering import configured, lower_host
@@ -70,6 +71,26 @@ def test_the_guests_run_on_a_gpu_and_the_one_that_takes_all_memory_runs_alone(mo
     monkeypatch.setattr(correctness, "runs_on_present_gpu", lambda name: True)
     names = [[job.name for job in stage.jobs] for stage in schedule.stages(["correctness"], guests.GROUPS, "gpu")]
     assert names == [[name for name in guests.GROUPS if name != guests.ALONE], [guests.ALONE]]
+
+
+@pytest.mark.parametrize("name", ["program_conv3x3", "program_linear_backward"])
+def test_a_program_is_not_blamed_for_rounding_less_than_numpy(name):
+    assert [result.keys() for result in programs.measure(name, "emulator")] == [{"sizes"}]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "error", "rounds_to_halves", "verdict"),
+    [
+        (np.float16, 0.002, False, True),
+        (np.float16, 0.05, False, False),
+        (np.float32, 0.002, False, False),
+        (np.float32, 0.002, True, True),
+        (np.float32, np.nan, True, False),
+    ],
+)
+def test_a_result_is_judged_by_its_precision(dtype, error, rounds_to_halves, verdict):
+    found, expected = {"Y": np.array([1, 0.5 + error], dtype)}, {"Y": np.array([1, 0.5], np.float32)}
+    assert programs.agrees(found, expected, rounds_to_halves=rounds_to_halves) == verdict
 
 
 def test_the_guests_programs_are_what_their_checks_count_on():

@@ -8,7 +8,7 @@ from dace.transformation.auto.auto_optimize import auto_optimize
 from like_numpy import agrees, values
 
 import sdfg_mma
-from cases.whole_programs import WHOLE, largest_error
+from cases.whole_programs import WHOLE, largest_error, without_halves
 from sdfg_mma import Emulator, MmaError, display
 
 LAUNCHES = {
@@ -24,10 +24,7 @@ LAUNCHES = {
 @pytest.mark.parametrize("name", WHOLE)
 def test_a_whole_program(name):
     case, results = WHOLE[name], []
-    expected = {
-        key: one.astype(np.float32) if one.dtype == np.float16 else one
-        for key, one in case.arguments(case.small).items()
-    }
+    expected = without_halves(case.arguments(case.small))
     case.function(case.small)(*expected.values())
     for seed in range(1 + (name in LAUNCHES)):
         run, arrays = sdfg_mma.compile(case.program, "sm_90", Emulator(seed=seed)), case.arguments(case.small)

@@ -11,12 +11,13 @@ import numpy as np
 
 from benchmarks.gpu_check import compile_whole, has_torch_for_gpus, targets
 from benchmarks.gpu_check.timing import compile_variant, ratios
-from cases.whole_programs import LONE, WHOLE, Case, largest_error
+from cases.whole_programs import LONE, WHOLE, Case, largest_error, without_halves
 from sdfg_mma.runtime.clock import interleaved
 
 _CASES = {f"program_{name}": case for name, case in (WHOLE | LONE).items()}
 NAMES = tuple(_CASES)
-_TOLERANCE = 1024  # in units of a result's precision: contenders round and add in other orders
+_UNITS = 1024  # of a result's precision: contenders round and add in other orders
+_IN_HALVES = 2**-6  # of the largest element
 Arrays = dict[str, Any]
 Call = Callable[[], Any]
 
@@ -37,9 +38,10 @@ def measure(name: str, device: str) -> Iterator[dict[str, Any]]:
     def arrays() -> Arrays:
         return {key: library.array(array) for key, array in drawn.items()}
 
-    (in_library := functools.partial(case.function(sizes, library), *(expected := arrays()).values()))()
+    function, expected = case.function(sizes, library), without_halves(arrays())
+    function(*expected.values())
     (ours := run.prepare(**(own := arrays()), **sizes))()
-    assert largest_error(own, expected) < _TOLERANCE, "ours is wrong"
+    assert agrees(own, expected), "ours is wrong"
     result = {"sizes": ", ".join(f"{symbol}={size}" for symbol, size in sizes.items())}
     if not on_gpu:
         yield result
@@ -50,6 +52,7 @@ def measure(name: str, device: str) -> Iterator[dict[str, Any]]:
     for rival, prepare in rivals.items():
         if call := _attempt(functools.partial(_checked, prepare, case, arrays(), expected), left_out, rival):
             contenders[rival] = [call]
+    (in_library := functools.partial(function, *arrays().values()))()
     contenders |= {"copy": [_copy(library, own)]} if is_lone else {"cupy": [in_library]}
     if case is WHOLE["w8a16"]:
         bare = compile_variant(targets.VARIANTS["f16_RC"], device)
@@ -62,6 +65,15 @@ def measure(name: str, device: str) -> Iterator[dict[str, Any]]:
         found["speed_over_best"] = min(found["speed_over_cupy"], found.get("speed_over_dace", np.inf))
     group = targets.LONE if is_lone else targets.PROGRAMS[0]
     yield {"group": group.name, "left_out": "; ".join(map(": ".join, left_out.items()))} | result | found
+
+
+def agrees(found: Arrays, expected: Arrays, *, rounds_to_halves: bool = False) -> bool:
+    for name in (name for name, array in expected.items() if array.dtype.kind != "i"):
+        unit = float(np.finfo(found[name].dtype).eps)
+        allowed = _IN_HALVES / unit if rounds_to_halves else min(_UNITS, _IN_HALVES / unit)
+        if not largest_error(found, {name: expected[name]}) < allowed:
+            return False
+    return True
 
 
 def _attempt(action: Callable[[], Any], failures: dict[str, str], name: str) -> Any:
@@ -78,7 +90,8 @@ class WrongResult(Exception):
 
 def _checked(prepare: Callable[[Case, Arrays], Call], case: Case, arrays: Arrays, expected: Arrays) -> Call:
     (call := prepare(case, arrays))()
-    if not largest_error(arrays, expected) < _TOLERANCE:
+    # The others round a product of halves to a half, even where it is added to a float32.
+    if not agrees(arrays, expected, rounds_to_halves=any(one.dtype == np.float16 for one in arrays.values())):
         raise WrongResult
     return call
 
