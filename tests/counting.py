@@ -37,3 +37,7 @@ def launched(run):
     kinds = [re.fullmatch(r"mma_([a-z_]+)(_\d+x\d+)?_\d+", name) for name in run.counters.kernels]
     assert all(kinds) and not executed(run, "atom|red")
     return [kind[1] for kind in kinds]
+
+
+def reasons(run):
+    return "; ".join(launch.reason for launch in run.report.launches)

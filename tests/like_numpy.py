@@ -12,6 +12,11 @@ def values(*shapes, dtype=np.float64):
     return [rng.integers(-3, 4, shape).astype(dtype) for shape in shapes]
 
 
+def normal(*shapes, dtype=np.float32):
+    rng = np.random.default_rng(1)
+    return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
 def compiled(function, *example, **options):
     return sdfg_mma.compile(dace.program(function), "sm_80", "emulator", example=example or None, **options)
 
