@@ -1,6 +1,5 @@
 """Loops without products: which become maps, and why the others do not."""
 
-
 import dace
 import numpy as np
 import pytest

@@ -1,6 +1,5 @@
 """Reductions: their kernels, their fixed order, and the maps that they take in."""
 
-
 import dace
 import ml_dtypes
 import numpy as np
