@@ -18,6 +18,7 @@ from sdfg_mma.fusion.contractions import replace_map
 from sdfg_mma.fusion.prologues import REORDERS
 from sdfg_mma.fusion.scope import Scope, Unfusable
 from sdfg_mma.fusion.states import replace_block
+from sdfg_mma.graph.edits import run_in_turn
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.planning.chains import plan_chain
 from sdfg_mma.product.chain import Chain
@@ -121,9 +122,7 @@ class Batching:
                 link = dataclasses.replace(link, picks={i: one for i, one in chain.picks.items() if i in link.extents})
                 added.append((GroupedProduct if link.lookups else FusedProduct).add(state, connected(link, written)))
                 latest |= written
-            for before, after in itertools.pairwise(added):
-                for access in (one for one in state.successors(before) if not state.nx.has_edge(one, after)):
-                    state.add_nedge(access, after, dace.Memlet())
+            run_in_turn(state, added)
         uses.note(state, [one for node in added for one in (*state.predecessors(node), *state.successors(node))])
         return added
 

@@ -18,6 +18,7 @@ from sdfg_mma.fusion.merging import merge_with_producers
 from sdfg_mma.fusion.placement import Placement
 from sdfg_mma.fusion.scope import Axis, Scope, Unfusable, swept
 from sdfg_mma.fusion.statements import MapStatement, check_nest
+from sdfg_mma.graph.edits import run_in_turn
 from sdfg_mma.graph.extents import canonical, substitute, symbols_of
 from sdfg_mma.graph.scopes import is_view
 from sdfg_mma.graph.uses import Uses
@@ -99,9 +100,7 @@ class Lifting:
             added.append(FusedMap.add(state, nest.with_program(nest.program.with_operands(operands))))
             uses.note(state, [tensor.access for tensor in operands.values()])
             latest |= written
-        for before, after in itertools.pairwise(added):
-            for access in (one for one in state.successors(before) if not state.nx.has_edge(one, after)):
-                state.add_nedge(access, after, dace.Memlet())
+        run_in_turn(state, added)
         return added
 
 

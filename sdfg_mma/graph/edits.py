@@ -1,6 +1,8 @@
 """Small changes to a state that several passes make."""
 
 import copy
+import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import dace
@@ -28,6 +30,13 @@ def add_order(state: dace.SDFGState, first: nodes.Node, second: nodes.Node) -> N
         first = next((one for one in results if not state.nx.has_edge(second, one)), first)
     if not state.nx.has_edge(first, second):
         state.add_nedge(first, second, dace.Memlet())
+
+
+def run_in_turn(state: dace.SDFGState, steps: Iterable[nodes.Node]) -> None:
+    """Each node waits for all results of the one before it."""
+    for before, after in itertools.pairwise(steps):
+        for access in (one for one in state.successors(before) if not state.nx.has_edge(one, after)):
+            state.add_nedge(access, after, dace.Memlet())
 
 
 def add_copy_map(
