@@ -52,8 +52,11 @@ def measure(name: str, device: str) -> Iterator[dict[str, Any]]:
     for rival, prepare in rivals.items():
         if call := _attempt(functools.partial(_checked, prepare, case, arrays(), expected), left_out, rival):
             contenders[rival] = [call]
-    (in_library := functools.partial(function, *arrays().values()))()
-    contenders |= {"copy": [_copy(library, own)]} if is_lone else {"cupy": [in_library]}
+    if is_lone:
+        contenders["copy"] = [_copy(library, own)]
+    else:
+        (in_library := functools.partial(function, *arrays().values()))()
+        contenders["cupy"] = [in_library]
     if case is WHOLE["w8a16"]:
         bare = compile_variant(targets.VARIANTS["f16_RC"], device)
         contenders["float16"] = [bare.prepare(A=own["X"], B=own["Wq"].astype(np.float16).T, Y=own["Y"])]
