@@ -82,7 +82,7 @@ class _Vector(MainLoop):
     def shared_memory(self, tiling: MmaTiling) -> dict[str, SharedBuffer]:
         if tiling.k_warps == 1:
             return {}
-        shape = tiling.k_warps, *tiling.block_shape
+        shape = tiling.factors, tiling.k_warps, *tiling.block_shape
         return {"wave_sums": SharedBuffer(shape, tiling.instruction.accumulator_type.bytes, alignment=1)}
 
 
@@ -100,9 +100,10 @@ class _Staged(MainLoop):
         a_planes, b_planes = tiling.planes
         element = tiling.instruction.input_type.bytes
         subtile_bytes = tiling.instruction.threads * _STAGING_BYTES_PER_THREAD
+        b = SharedBuffer((tiling.stages * b_planes, tiling.k_depth, columns), element, TILE_ALIGNMENT)
         return {
             "A": SharedBuffer((tiling.stages * a_planes, rows, tiling.k_depth), element, TILE_ALIGNMENT),
-            "B": SharedBuffer((tiling.stages * b_planes, tiling.k_depth, columns), element, TILE_ALIGNMENT),
+            **dict.fromkeys(tiling.right_factors, b),
             "staging": SharedBuffer((tiling.waves, subtile_bytes), 1, TILE_ALIGNMENT),
         }
 
@@ -119,7 +120,7 @@ class _Pipelined(_Staged):
     """Every warp copies with cp.async, and multiplies."""
 
     name = "pipelined"
-    fields = ("k_parts", "swapped")
+    fields = ("k_parts", "swapped", "gathers")
     k_steps_multiple = 2  # fragments are double-buffered
 
     def default_k_depth(self, instruction: MmaInstruction, k_warps: int) -> int:

@@ -19,7 +19,13 @@ PRODUCER_REGISTERS = 40
 _ADDRESSING_REGISTERS = 32  # what a thread needs beside its fragments
 _REGISTER_GRANULE = 8
 _FIELDS_OF_SOME_LOOPS = {"k_warps": 1, "k_parts": 1, "cluster_k": 1, "ping_pong": False, "swapped": False}
-_OPTIONAL_FIELDS = {"cluster_k": 1, "swapped": False}  # saved only where they differ from these
+_FIELDS_OF_SOME_LOOPS |= {"gathers": False}
+_OPTIONAL_FIELDS = {
+    "cluster_k": 1,
+    "swapped": False,
+    "gathers": False,
+    "factors": 1,
+}  # saved only where they differ from these
 
 
 @dataclass(frozen=True, kw_only=True, init=False)
@@ -37,7 +43,9 @@ class MmaTiling:
     cluster_k: thread blocks of a cluster that split a tile's K, and add it up through their shared memory.
     swapped: whether the kernel computes the transposed product, so that all else here speaks of B.T @ A.T.
     ping_pong: whether two warpgroups take whole tiles in turns, one storing while the other multiplies.
+    gathers: whether the pipelined loop reads its operands where they lie, however they do, so that nothing is packed.
     planes: the real terms that A and B are split into. Expansions set this from the operands' types.
+    factors: the matrices B that meet one A, each with accumulators of its own. Expansions set this too.
     """
 
     instruction: MmaInstruction
@@ -52,7 +60,9 @@ class MmaTiling:
     cluster_k: int
     swapped: bool
     ping_pong: bool
+    gathers: bool
     planes: tuple[int, int]
+    factors: int
 
     def __init__(
         self,
@@ -69,14 +79,16 @@ class MmaTiling:
         cluster_k: int = 1,
         swapped: bool = False,
         ping_pong: bool = False,
+        gathers: bool = False,
         planes: tuple[int, int] | None = None,
+        factors: int = 1,
     ) -> None:
         if not isinstance(instruction, MmaInstruction):
             raise MmaError(f"instruction is {instruction!r}: pass one like get_arch('sm_80').instruction('float16').")
         loop = default_loop(instruction) if main_loop is None else MAIN_LOOPS.get(str(main_loop).replace("-", "_"))
         if loop is None:
             raise MmaError(f"main_loop is {main_loop!r}: use one of {', '.join(MAIN_LOOPS)}.")
-        for name, flag in (("ping_pong", ping_pong), ("swapped", swapped)):
+        for name, flag in (("ping_pong", ping_pong), ("swapped", swapped), ("gathers", gathers)):
             if not isinstance(flag, bool):
                 raise MmaError(f"{name} is {flag!r}: pass True or False.")
         usual_depth = loop.default_k_depth(instruction, positive_integer("k_warps", k_warps))
@@ -93,7 +105,9 @@ class MmaTiling:
             "cluster_k": positive_integer("cluster_k", cluster_k),
             "swapped": swapped,
             "ping_pong": ping_pong,
+            "gathers": gathers,
             "planes": positive_integers("planes", (instruction.components,) * 2 if planes is None else planes, 2),
+            "factors": positive_integer("factors", factors),
         }
         for name, value in fields.items():
             object.__setattr__(self, name, value)
@@ -102,6 +116,8 @@ class MmaTiling:
         traits = {
             "{} {}x{}x{}".format(self.main_loop, *self.block_shape, self.k_depth): True,
             "swapped": self.swapped,
+            "gathering": self.gathers,
+            f"{self.factors} right factors": self.factors > 1,
             f"{self.stages} stages": self.stages > 1,
             "cluster {}x{}".format(*self.cluster): self.cluster != (1, 1),
             "ping-pong": self.ping_pong,
@@ -155,6 +171,11 @@ class MmaTiling:
         """What the product's own A and B become."""
         a, b = self.instruction.input_type, self.instruction.b_type
         return (b, a) if self.swapped else (a, b)
+
+    @property
+    def right_factors(self) -> list[str]:
+        """Their names in a pipeline."""
+        return [f"B{number or ''}" for number in range(self.factors)]
 
     @property
     def terms(self) -> list[Term]:
@@ -233,18 +254,20 @@ class MmaTiling:
         """An estimate of the registers that a computing thread needs."""
         instruction, (down, across) = self.instruction, self.wave_tile
         sums = down * across * instruction.accumulator_blocks * instruction.y.values
-        held = sums * (instruction.accumulator_type.bytes + self.promotes * instruction.issued.accumulator_type.bytes)
+        held = sums * self.factors * instruction.accumulator_type.bytes
+        held += sums * self.promotes * instruction.issued.accumulator_type.bytes
+        held += 2 * self.gathers * self.stage_bytes // self.threads  # a K block on its way, and its addresses
         if instruction.a and instruction.b:
             # Pipelined fragments are double-buffered, and direct loads fill a register per element.
             values = self._with_planes((down * instruction.a.values, across * instruction.b.values))
             held += 2 * values * instruction.input_type.bytes
         elif instruction.a:  # wgmma reads a whole K block's while it is under way
             held += self.k_steps * down * instruction.a.values * self.planes[0] * instruction.input_type.bytes
-        gathers = self.is_staged and not instruction.tensor_cores  # an address for each element
-        return held // REGISTER_BYTES + _ADDRESSING_REGISTERS * (3 if gathers else 1)
+        by_elements = self.is_staged and not instruction.tensor_cores  # an address for each
+        return held // REGISTER_BYTES + _ADDRESSING_REGISTERS * (3 if by_elements else 1)
 
     def _with_planes(self, sizes: tuple[int, int]) -> int:
-        return sizes[0] * self.planes[0] + sizes[1] * self.planes[1]
+        return sizes[0] * self.planes[0] + sizes[1] * self.planes[1] * self.factors
 
     def launch_registers(self, arch: GpuArch) -> int:
         """The most registers that every thread can start with."""

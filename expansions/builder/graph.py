@@ -260,5 +260,6 @@ def _describe_window(block: MatrixBlock, window: Matrix) -> None:
     """What the memlet alone does not tell."""
     block.axes = list(window.axes)
     block.clip_rows, block.clip_columns = window.clips
+    block.row_fold, block.column_fold = (tuple(size for mode in fold for size in mode) for fold in window.folds)
     if isinstance(window, Formed):
         block.form, block.corner, block.extents = form_to_json(window.form), window.corner, window.extents

@@ -36,6 +36,11 @@ class HostBuilder(GraphBuilder):
         test = AlignmentTest(f"{role.lower()}_aligned", operand=role, whole_vectors=whole_vectors, **_axes(matrix))
         return self.result_of(test, _matrix=matrix)
 
+    def starts_aligned(self, role: str, matrix: Matrix) -> dace.symbol:
+        """The same of its first element alone."""
+        test = AlignmentTest(f"{role.lower()}_aligned", operand=role, only_start=True, **_axes(matrix))
+        return self.result_of(test, _matrix=matrix)
+
     def choose_variant(
         self, rule: str, extents: tuple[Extent, Extent, Extent], count: Extent, input_bytes: Extent, groups: Extent
     ) -> tuple[dace.symbol, dace.symbol]:

@@ -9,10 +9,10 @@ from dace import data
 
 from sdfg_mma.arch.fragment_layout import COLUMNS, ROWS
 from sdfg_mma.expansions.builder.kernel import KernelBuilder
-from sdfg_mma.graph.extents import Extent, provably_equal
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes import ReductionStart, ReductionStep, RunLoad, RunStore, TeamReduction
 from sdfg_mma.nodes.fragments import REGISTERS
-from sdfg_mma.product.matrix import Pair
+from sdfg_mma.product.matrix import Pair, coalesced
 
 Modes = Sequence[tuple[Extent, Extent]]  # an extent and a stride for each index, the slowest first
 
@@ -67,11 +67,4 @@ def _placed(tensor: Flat, values: Registers, origin: Pair) -> dict[str, Any]:
 
 
 def _coalesced(modes: Modes) -> tuple[Extent, ...]:
-    """Indices that step through memory like a single one cost no division."""
-    sizes: list[Extent] = []
-    for extent, stride in modes:
-        if sizes and provably_equal(sizes[-1], extent * stride):
-            sizes[-2:] = sizes[-2] * extent, stride
-        else:
-            sizes += [extent, stride]
-    return tuple(sizes) or (sympy.S.One, sympy.S.Zero)
+    return tuple(size for mode in coalesced(modes) for size in mode) or (sympy.S.One, sympy.S.Zero)

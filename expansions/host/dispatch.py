@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 import dace
 import sympy
 from dace import data
+from dace.symbolic import CMod
 
 from sdfg_mma.arch.loops import DIRECT, PIPELINED, SYMMETRIC, VECTOR, WARP_SPECIALIZED, MainLoop
+from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.expansions.builder.device import DeviceBuilder
 from sdfg_mma.expansions.builder.graph import GraphBuilder
 from sdfg_mma.expansions.builder.host import HostBuilder
@@ -25,7 +27,9 @@ from sdfg_mma.expansions.kernels.symmetric import launch_symmetric
 from sdfg_mma.expansions.kernels.vector import launch_vector
 from sdfg_mma.expansions.kernels.warp_specialized import launch_warp_specialized
 from sdfg_mma.graph.extents import Extent, is_zero
+from sdfg_mma.planning.alignment import gather_sizes
 from sdfg_mma.planning.dispatch import Dispatch
+from sdfg_mma.planning.gathering import Fetch, fetch_of
 from sdfg_mma.planning.in_load import staged_source
 from sdfg_mma.planning.plan import Plan
 from sdfg_mma.planning.split_k import slice_axis, slice_shape
@@ -149,6 +153,8 @@ def _launch_one_of(
             with host.branch(f"variant_{number}", is_last or sympy.Eq(variant, number)):
                 if plan.computes_in_load:
                     _launch_in_load(host, plan, dispatch.fallback, workspace)
+                elif plan.tiling.gathers:
+                    _launch_gathering(host, plan, workspace)
                 else:
                     _launch(host, plan, workspace)
             if not is_last:
@@ -162,6 +168,22 @@ def _launch_in_load(host: HostBuilder, plan: Plan, fallback: Plan, workspace: Wo
         launch_in_load(host, plan, workspace)
     with host.otherwise("direct"):
         _launch(host, fallback, workspace)
+
+
+def _launch_gathering(host: HostBuilder, plan: Plan, workspace: Workspace) -> None:
+    """A second kernel serves the calls in which something that could move in vectors is not aligned."""
+    sources = {role: plan.product.operand(role) for role in "AB"}
+    fetches, tests = {role: fetch_of(one, role, plan.tiling) for role, one in sources.items()}, []
+    for role, source in ((role, one) for role, one in sources.items() if fetches[role] != Fetch.ELEMENTS):
+        width = VECTOR_BYTES // source.dtype.bytes
+        tests += [sympy.Eq(CMod(size, width), 0) for size in gather_sizes(source) or ()]
+        tests.append(sympy.Ne(host.starts_aligned(role, source), 0))
+    workspace = dataclasses.replace(workspace, sources=sources)
+    with host.branch("aligned", sympy.And(*tests)):
+        _launch(host, plan, dataclasses.replace(workspace, fetches=fetches))
+    if tests:
+        with host.otherwise("unaligned"):
+            _launch(host, plan, dataclasses.replace(workspace, fetches=dict.fromkeys(sources, Fetch.ELEMENTS)))
 
 
 def _launch(host: HostBuilder, plan: Plan, workspace: Workspace) -> None:

@@ -26,6 +26,7 @@ from sdfg_mma.expansions.schedulers.split_k import SplitKScheduler
 from sdfg_mma.expansions.schedulers.triangular import TriangularScheduler
 from sdfg_mma.expansions.schedulers.work import Scheduler
 from sdfg_mma.graph.extents import Extent
+from sdfg_mma.planning.gathering import Fetch
 from sdfg_mma.planning.plan import Plan
 from sdfg_mma.product.forms import triangle_of
 from sdfg_mma.product.matrix import Matrix
@@ -40,6 +41,7 @@ class Workspace:
     sources: dict[str, Matrix] = field(default_factory=dict)  # that a staged loop reads in place of A and B
     slices: Slices | None = None  # if this kernel may be given only a slice of K
     fault_flag: dace.Memlet | None = None  # if integer arrays are read
+    fetches: dict[str, Fetch] = field(default_factory=dict)  # if the loop gathers
 
     def transposed(self) -> "Workspace":
         sources = {"A": self.sources["B"].transposed(), "B": self.sources["A"].transposed()}
@@ -95,10 +97,13 @@ def or_slice(g: DeviceBuilder, workspace: Workspace, result_store: Callable[[], 
     return StoreSlice(g, slices, None if slices.are_always_used else result_store())
 
 
-def staged_operand(plan: Plan, source: Matrix, role: str) -> Operand:
+def staged_operand(plan: Plan, source: Matrix, role: str, fetch: Fetch = Fetch.ASYNC) -> Operand:
     """A or B, laid out in shared memory so that the instruction's loads meet no bank conflict."""
     tiling, instruction = plan.tiling, plan.tiling.instruction
-    k_axis, axis, element = K_AXES[role], source.layout.contiguous_axis, source.dtype.bytes
+    k_axis, axis, dtype = K_AXES[role], source.layout.contiguous_axis, source.dtype
+    if fetch != Fetch.ASYNC:
+        axis, dtype = k_axis, instruction.element_type(role)
+    element = dtype.bytes
     buffer = tiling.shared_memory[role]
     width = share_shape((buffer.shape[1], buffer.shape[2]), k_axis, sharers=tiling.cluster[k_axis])[axis]
     is_read_in_place = instruction.place(role) == Place.SHARED_MEMORY
@@ -113,10 +118,14 @@ def staged_operand(plan: Plan, source: Matrix, role: str) -> Operand:
         name=role,
         source=source,
         planes=tiling.planes["AB".index(role)],
+        dtype=dtype,
+        axis=axis,
         k_axis=k_axis,
         clips=plan.space.clips(role),
         buffer_shape=buffer.shape,
         swizzle=swizzle_for(width * element),
         atom=wide_atom if by_elements and not by_tma else VECTOR_BYTES,
         interleaved=by_tma and source.dtype == dace.float64 and tiling.k_depth % INTERLEAVED_DEPTH == 0,
+        is_relayed=fetch != Fetch.ASYNC,
+        in_vectors=fetch != Fetch.ELEMENTS,
     )

@@ -13,6 +13,8 @@ from sdfg_mma.expansions.kernels.parts import (
     store_by_threads,
 )
 from sdfg_mma.expansions.pipelines.cp_async import CpAsyncPipeline
+from sdfg_mma.expansions.pipelines.registers import Relay
+from sdfg_mma.planning.gathering import Fetch
 from sdfg_mma.planning.plan import Plan
 
 
@@ -20,8 +22,12 @@ def launch_pipelined(host: HostBuilder, plan: Plan, workspace: Workspace) -> Non
     g, tiling = new_kernel(host, plan), plan.tiling
     wave = g.wave_of_thread()
     scheduler = scheduler_for(plan, workspace)
-    operands = [staged_operand(plan, workspace.sources[role], role) for role in "AB"]
-    pipeline = CpAsyncPipeline(g, operands, is_reused=bool(plan.product.groups))
+    operands = [
+        staged_operand(plan, workspace.sources[role], role, workspace.fetches.get(role, Fetch.ASYNC)) for role in "AB"
+    ]
+    components = tiling.instruction.components
+    relays = {one.name: Relay(g, one, wave, tiling.waves, components) for one in operands if one.is_relayed}
+    pipeline = CpAsyncPipeline(g, operands, is_reused=bool(plan.product.groups), relays=relays)
     accumulator = PrefetchingAccumulator(g, tiling, wave_offset(g, tiling, wave), plan.product.conjugated)
     epilogue = ApplyScales(g, plan, or_slice(g, workspace, lambda: store_by_threads(g, plan, wave)))
 

@@ -1,7 +1,7 @@
 """The cp.async pipeline: all threads copy, some K blocks ahead of the one that they multiply."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import sympy
@@ -9,6 +9,7 @@ from dace.symbolic import int_floor
 
 from sdfg_mma.expansions.builder.device import DeviceBuilder
 from sdfg_mma.expansions.pipelines.direct import operand_origin
+from sdfg_mma.expansions.pipelines.registers import Relay
 from sdfg_mma.expansions.pipelines.staging import Operand, Stages
 from sdfg_mma.expansions.schedulers.work import WorkTile
 from sdfg_mma.graph.extents import Extent, exact
@@ -17,9 +18,16 @@ from sdfg_mma.graph.extents import Extent, exact
 class CpAsyncPipeline:
     """A GPU without cp.async copies with plain loads and stores."""
 
-    def __init__(self, g: DeviceBuilder, operands: Sequence[Operand], *, is_reused: bool) -> None:
-        """`is_reused`: whether a block may come to a second tile."""
-        self.g, self._operands, self._is_reused = g, operands, is_reused
+    def __init__(
+        self,
+        g: DeviceBuilder,
+        operands: Sequence[Operand],
+        *,
+        is_reused: bool,
+        relays: Mapping[str, Relay] | None = None,
+    ) -> None:
+        """`is_reused`: whether a block may come to a second tile. `relays` serve the operands that need one."""
+        self.g, self._operands, self._is_reused, self._relays = g, operands, is_reused, relays or {}
         self.stages = Stages(g, operands, has_phase=False)
         self.ahead = self.stages.count - 1
 
@@ -30,6 +38,7 @@ class CpAsyncPipeline:
         self.stages.reset()
         with self.g.unrolled("first_stage", self.ahead) as stage:
             self.start_copy(work, work.k_blocks[0] + stage, stage, clipped=True)
+            self.finish_relays(stage)
 
     def consume(self, work: WorkTile) -> Iterator["CpAsyncStage"]:
         """Two loops. The steady one tests no bounds, and leaves the last K blocks and tiles at an edge to the other."""
@@ -53,12 +62,19 @@ class CpAsyncPipeline:
             origin = operand_origin(work, operand.k_axis, operand.k_depth * k_block)
             extents, clips = list(operand.source.shape), list(operand.clips)
             extents[operand.k_axis], clips[operand.k_axis] = exact(work.k_elements[1]), True
+            shape, own_clips = (extents[0], extents[1]), (clipped and clips[0], clipped and clips[1])
+            if operand.is_relayed:
+                self._relays[operand.name].fetch(dataclasses.replace(operand.source, shape=shape), origin, own_clips)
+                continue
             for plane, tile in enumerate(self.stages.tiles(operand.name, stage)):
-                source = dataclasses.replace(operand.plane(plane), shape=(extents[0], extents[1]))
-                window = source.window(origin, operand.shape, (clipped and clips[0], clipped and clips[1]))
-                self.g.copy_to_tile(operand.name, window, tile)
+                window = dataclasses.replace(operand.plane(plane), shape=shape).window(origin, operand.shape, own_clips)
+                self.g.copy_to_tile(operand.name[0], window, tile)
         if self.g.arch.async_copies:
             self.g.commit("copy")
+
+    def finish_relays(self, stage: Extent) -> None:
+        for name, relay in self._relays.items():
+            relay.deposit(self.stages.tiles(name, stage))
 
     def wait_for_next_block(self) -> None:
         """Also tells that every warp has read the present one, whose stage the next copy overwrites."""
@@ -89,6 +105,7 @@ class CpAsyncStage:
 
     def move_on(self) -> None:
         """From here on, loads read the next K block."""
+        self.pipeline.finish_relays(self.pipeline.stages.previous)
         self.pipeline.wait_for_next_block()
         self.pipeline.stages.advance()
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from sdfg_mma.expansions.builder.device import DeviceBuilder
 from sdfg_mma.expansions.tasklets.fragments import run_steps
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.planning.alignment import vector_sources
 from sdfg_mma.product.matrix import Matrix
@@ -23,15 +24,24 @@ def load_operand(
 
     `held` has those operands of a prologue that are in registers already, by their values.
     """
-    terms = len(planes) // components
-    values = _computed(g, planes[0], window, in_vectors, dict(held or {})) if isinstance(window, Computed) else None
-    for number, fragments in enumerate(planes):
-        component, term = divmod(number, terms)
-        part = {"plane": term if terms > 1 else None, "component": component if components > 1 else None}
-        if values is None:
-            g.load(fragments, window, in_vectors=in_vectors, plane=part["plane"], component=part["component"])
-        else:
-            g.prepare(values, fragments, window.shape if any(window.clips) else (), **part)
+    if isinstance(window, Computed):
+        values = _computed(g, planes[0], window, in_vectors, dict(held or {}))
+        return prepare_planes(g, values, planes, components, window.shape if any(window.clips) else ())
+    for fragments, (term, component) in zip(planes, _parts(len(planes), components), strict=True):
+        g.load(fragments, window, in_vectors=in_vectors, plane=term, component=component)
+
+
+def prepare_planes(
+    g: DeviceBuilder, values: Fragments, planes: Sequence[Fragments], components: int, extents: tuple[Extent, ...]
+) -> None:
+    """The same from values in registers. Those beyond the extents, if any are given, become zeros."""
+    for fragments, (term, component) in zip(planes, _parts(len(planes), components), strict=True):
+        g.prepare(values, fragments, extents, plane=term, component=component)
+
+
+def _parts(planes: int, components: int) -> list[tuple[int | None, int | None]]:
+    terms = planes // components
+    return [(n % terms if terms > 1 else None, n // terms if components > 1 else None) for n in range(planes)]
 
 
 def _computed(

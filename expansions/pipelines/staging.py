@@ -20,14 +20,18 @@ class Operand:
     """One matrix that a pipeline carries."""
 
     name: str
-    source: Matrix  # aligned, and with any planes as the first index of its batch
+    source: Matrix  # unless it is relayed: aligned, and with any planes as the first index of its batch
     planes: int
+    dtype: dace.typeclass  # in shared memory
+    axis: int  # the contiguous one there
     k_axis: int  # along which one K block follows another
     clips: Clips
     buffer_shape: tuple[int, ...]  # the planes of all stages, and the rows and the columns of a tile
     swizzle: int
     atom: int = VECTOR_BYTES
     interleaved: bool = False  # whether fragments take K in the order that avoids bank conflicts
+    is_relayed: bool = False  # whether it passes through registers
+    in_vectors: bool = True  # whether it may be loaded so
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -39,7 +43,7 @@ class Operand:
 
     @property
     def stage_bytes(self) -> int:
-        return int(self.planes * math.prod(self.shape) * self.source.dtype.bytes)
+        return int(self.planes * math.prod(self.shape) * self.dtype.bytes)
 
     def plane(self, number: int) -> Matrix:
         return self.source.at({self.source.batch[0][0].name: number}) if self.planes > 1 else self.source
@@ -93,6 +97,5 @@ class Stages:
             self._g.load(fragments, tile.window(offset, fragments.shape), interleaved=self.operands[name].interleaved)
 
     def _allocate(self, operand: Operand) -> tuple[str, dace.data.Data]:
-        source, name = operand.source, f"{operand.name.lower()}_ring"
-        axis = source.layout.contiguous_axis
-        return self._g.shared_tiles(name, source.dtype, axis, operand.buffer_shape, operand.swizzle, operand.atom)
+        layout = operand.axis, operand.buffer_shape, operand.swizzle, operand.atom
+        return self._g.shared_tiles(f"{operand.name.lower()}_ring", operand.dtype, *layout)

@@ -10,12 +10,10 @@ from sdfg_mma.fusion.statements import MapStatement, ProductStatement
 from sdfg_mma.graph.extents import provably_equal
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.elementwise import Elementwise
-from sdfg_mma.product.flattening import matrix_sides
+from sdfg_mma.product.flattening import SHORTEST_SIDE, matrix_sides
 from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.overlap import clash_in
 from sdfg_mma.product.tensor import Parts, typical
-
-_SHORTEST_SIDE = 64  # that fills a tile
 
 
 def fuse_epilogue(flow: Flow, product: ProductStatement) -> bool:
@@ -147,5 +145,5 @@ def check_change(before: Contraction, after: Contraction) -> None:
         raise Unfusable(f"the product would overwrite {clash.name} while it still needs that")
     # Indices that some operand does not step through as one become a batch, whose matrices are smaller.
     for old, new in zip(matrix_sides(before), matrix_sides(after), strict=True):
-        if new.is_number and new < _SHORTEST_SIDE and not provably_equal(old, new):
+        if new.is_number and new < SHORTEST_SIDE and not provably_equal(old, new):
             raise Unfusable(f"the product would fall into matrices with a side of {new}")

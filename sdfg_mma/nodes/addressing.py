@@ -1,5 +1,6 @@
 """Blocks with a matrix operand, and the C++ that finds its element (_row, _column)."""
 
+import dataclasses
 from typing import ClassVar
 
 import sympy
@@ -7,7 +8,7 @@ from dace import properties
 
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.codegen.printing import in_32_bits, in_64_bits
-from sdfg_mma.graph.extents import Extent, provably_equal
+from sdfg_mma.graph.extents import Extent, at_least, exact, provably_equal
 from sdfg_mma.nodes.block import Block, Site, Storage
 from sdfg_mma.product.matrix import Matrix, Pair
 
@@ -28,7 +29,8 @@ class Addressing:
 
     def declare(self) -> str:
         if self.tile is None:
-            return f"auto *{self.connector}_corner = {self.connector} + {in_64_bits(self.matrix.offset)};"
+            corner = f"auto *{self.connector}_corner = {self.connector} + {in_64_bits(self.matrix.offset)};"
+            return "\n".join([corner, *(self._declare_fold(axis) for axis in (0, 1) if self.matrix.folds[axis])])
         values = zip(self._origin, self.matrix.origin, strict=True)
         origin = ", ".join(f"{name} = {in_32_bits(value)}" for name, value in values)
         return f"[[maybe_unused]] const unsigned {self.connector}_tile = {in_32_bits(self._tile_offset())}, {origin};"
@@ -36,8 +38,11 @@ class Addressing:
     @property
     def element(self) -> str:
         if self.tile is None:
-            down, across = map(in_64_bits, self.matrix.strides)
-            return f"{self.connector}_corner[{ROW} * {down} + {COLUMN} * {across}]"
+            down, across = (
+                f"{self.connector}_fold{at}({at})" if fold else f"{at} * {in_64_bits(stride)}"
+                for at, stride, fold in zip(POSITION, self.matrix.strides, self.matrix.folds, strict=True)
+            )
+            return f"{self.connector}_corner[{down} + {across}]"
         return f"sdfg_mma::at_byte({self.connector}, {self._swizzled_offset()})"
 
     @property
@@ -52,6 +57,27 @@ class Addressing:
         top, left = (self._origin[axis] * int(axis == k_axis) for axis in (0, 1))
         own, shift = (own[0] - top, own[1] - left), (shift[0] + top, shift[1] + left)
         return f"sdfg_mma::at_byte({self.connector}, {self._offset_past(own, shift)})"
+
+    def vector_tests(self, axis: int, width: int) -> list[str]:
+        """Whether this call's lines are contiguous, and every `width` elements of them are aligned."""
+        matrix = self.matrix
+        sizes = [*matrix.vector_sizes(axis), *([matrix.origin[axis]] if matrix.folds[axis] else [])]
+        return [
+            f"{in_64_bits(matrix.strides[axis])} == 1",
+            *(f"{in_64_bits(size)} % {width} == 0" for size in sizes),
+            f"reinterpret_cast<uintptr_t>({self.connector}_corner) % {width * matrix.dtype.bytes} == 0",
+        ]
+
+    def _declare_fold(self, axis: int) -> str:
+        """A function from a place in the window to an offset."""
+        (_, outermost), *inner = self.matrix.folds[axis]
+        rest, terms = f"(_place + unsigned{in_32_bits(self.matrix.origin[axis])})", []
+        for extent, stride in reversed(inner):
+            divisor = f"unsigned{in_32_bits(at_least(1, extent))}"
+            terms.append(f"{rest} % {divisor} * {in_64_bits(stride)}")
+            rest = f"{rest} / {divisor}"
+        offset = " + ".join([*terms, f"{rest} * {in_64_bits(outermost)}"])
+        return f"const auto {self.connector}_fold{POSITION[axis]} = [&](unsigned _place) {{ return {offset}; }};"
 
     def _offset_past(self, own: Pair, shift: Pair) -> str:
         """That of a thread's own position plus a shift that all share. Whole periods of it become an immediate."""
@@ -98,13 +124,20 @@ class MatrixBlock(Block):
     axes = properties.ListProperty(element_type=int, default=[], desc="The dimensions that are rows and columns")
     clip_rows = properties.Property(dtype=bool, default=False, desc="Whether the memlet may have too few rows")
     clip_columns = properties.Property(dtype=bool, default=False, desc="Whether the memlet may have too few columns")
+    row_fold = properties.ShapeProperty(default=(), desc="If rows are several indices, the extent and stride of each")
+    column_fold = properties.ShapeProperty(default=(), desc="The same of the columns")
 
     @property
     def clips(self) -> tuple[bool, bool]:
         return self.clip_rows, self.clip_columns
 
     def matrix(self, site: Site) -> Matrix:
-        return Matrix.of(site.sdfg, site.memlet(self.matrix_connector), (*self.axes,) or None)
+        matrix = Matrix.of(site.sdfg, site.memlet(self.matrix_connector), (*self.axes,) or None)
+        rows, columns = (
+            tuple(zip(map(exact, sizes[::2]), map(exact, sizes[1::2]), strict=True))
+            for sizes in (self.row_fold, self.column_fold)
+        )
+        return dataclasses.replace(matrix, folds=(rows, columns))
 
     def addressing(self, site: Site) -> Addressing:
         return Addressing(self.matrix_connector, self.matrix(site))

@@ -77,9 +77,12 @@ class AlignmentTest(_HostMatrixBlock):
     """_result = whether _matrix is not empty, and its lines are contiguous and start on 16 bytes."""
 
     whole_vectors = properties.Property(dtype=bool, default=False, desc="Whether lines must end on 16 bytes too")
+    only_start = properties.Property(dtype=bool, default=False, desc="Whether only the first element's address counts")
 
     def lower(self, site: Site) -> str:
         matrix, test = self.matrix(site), f"sdfg_mma_aligned({self._describe(site)})"
+        if self.only_start:
+            test = f"sdfg_mma_aligned(_matrix, {in_64_bits(matrix.offset)}, int64_t(1), int64_t(1))"
         if self.whole_vectors:
             test += f" and {in_64_bits(matrix.shape[self.contiguous_axis])} % {VECTOR_BYTES // matrix.dtype.bytes} == 0"
         return f"_result = {test}"

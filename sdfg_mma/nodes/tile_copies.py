@@ -74,7 +74,7 @@ class TileLoad(_TileCopy):
         own, shift = _positions(shared, threads, width)
         target = shared.shared_address_past(own, shift) if self.asynchronous else f"&{shared.element}"
         arguments, start, step = [target, f"&{memory.element}"], "", ""
-        if shift != (0, 0):
+        if shift != (0, 0) and not any(memory.matrix.folds):
             strides = memory.matrix.strides
             first = " + ".join(
                 f"{in_32_bits(at)} * {in_64_bits(stride)}" for at, stride in zip(own, strides, strict=True)
@@ -98,11 +98,9 @@ class TileStore(_TileCopy):
 
     def copy(self, site: Site, memory: Addressing, shared: Addressing) -> str:
         axis, width = _axis_and_width(shared)
-        strides, threads = memory.matrix.strides, self.record.threads
+        threads = self.record.threads
         in_vectors = [
-            f"{in_64_bits(strides[axis])} == 1",
-            f"{in_64_bits(strides[1 - axis])} % {width} == 0",
-            f"reinterpret_cast<uintptr_t>(_matrix_corner) % {VECTOR_BYTES} == 0",
+            *memory.vector_tests(axis, width),
             *([f"{self.extent(axis)} % {width} == 0"] if self.clips[axis] else []),
         ]
         vector = f"reinterpret_cast<uint4 &>({memory.element}) = reinterpret_cast<const uint4 &>({shared.element});"

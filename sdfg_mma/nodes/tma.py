@@ -42,6 +42,7 @@ class _TmaCopy(MatrixBlock):
         super().check(site)
         site.require_storage("_matrix", Storage.GPU_Global)
         _check_map(site)
+        site.require(not (self.row_fold or self.column_fold), "TMA cannot follow a fold; copy with threads")
         self.check_window(site, self.tile(site).shape)
 
     def _each_box(self, site: Site, form: str, *more: str) -> str:

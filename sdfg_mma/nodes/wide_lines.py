@@ -11,7 +11,7 @@ import sympy
 
 from sdfg_mma.arch.fragment_layout import COLUMNS, LANE, ROWS
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
-from sdfg_mma.codegen.printing import in_64_bits, unrolled
+from sdfg_mma.codegen.printing import unrolled
 from sdfg_mma.nodes.addressing import Addressing, declare_position
 from sdfg_mma.nodes.block import Storage
 from sdfg_mma.nodes.fragments import Fragments
@@ -42,11 +42,8 @@ class WideLines:
 
     @property
     def condition(self) -> str:
-        matrix = self.memory.matrix
         tests = [
-            f"{in_64_bits(matrix.strides[COLUMNS])} == 1",
-            f"{in_64_bits(matrix.strides[ROWS])} % {self.width} == 0",
-            f"reinterpret_cast<uintptr_t>(_matrix_corner) % {self.width * matrix.dtype.bytes} == 0",
+            *self.memory.vector_tests(COLUMNS, self.width),
             *([f"{self.block.extent(COLUMNS)} % {self.width} == 0"] if self.block.clip_columns else []),
         ]
         return " && ".join(tests)

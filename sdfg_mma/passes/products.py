@@ -132,6 +132,8 @@ def _forms(flat: Flattened) -> list[str]:
     work = flat.contraction
     factors = zip(("the left factor", "the right factor"), work.triangles, strict=True)
     remarks = [f"{name} is {triangle}" for name, triangle in factors if triangle]
+    if flat.product.has_folded_factor:
+        remarks.append("a side of a factor is several indices")
     if work.groups:
         remarks.append(f"its rows fall into {work.extents[work.groups.index]} groups")
     if work.picks:
@@ -153,8 +155,6 @@ def _check_on_gpu(state: dace.SDFGState, node: nodes.LibraryNode, flat: Flattene
 def _check_in_kernel(state: dace.SDFGState, node: nodes.LibraryNode, flat: Flattened, options: Options) -> None:
     if flat.copies_after:
         raise UnsupportedInKernel("inside a kernel its result may not overlap an input; write it to a temporary first")
-    if flat.copies_before:
-        raise UnsupportedInKernel("inside a kernel its summed indices must lie together; transpose the operand first")
     cooperation.check_one_block_per_iteration(state, node, options.arch)
 
 

@@ -2,6 +2,8 @@
 
 import enum
 
+import sympy
+
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.graph.extents import exact, provably_multiple
 from sdfg_mma.product.forms import Formed, Nibbles
@@ -24,7 +26,7 @@ def alignment(matrix: Matrix) -> Aligned:
     """Whether its lines are contiguous and start on 16 bytes."""
     if isinstance(matrix, Formed):
         return _alignment_of_pairs(matrix)
-    if isinstance(matrix, Computed):
+    if isinstance(matrix, Computed) or any(matrix.folds):
         return Aligned.NEVER
     axis, width = matrix.layout.contiguous_axis, VECTOR_BYTES // matrix.dtype.bytes
     steps = [exact(matrix.desc.strides[outer]) for outer in matrix.batch_axes]
@@ -35,6 +37,15 @@ def alignment(matrix: Matrix) -> Aligned:
     nested = not matrix.batch_axes or (matrix.desc.is_packed_c_strides() and max(matrix.batch_axes) < min(matrix.axes))
     certain = unit == 1 and nested and all(provably_multiple(size, width) for size in sizes)
     return Aligned.ALWAYS if certain else Aligned.SOMETIMES
+
+
+def gather_sizes(matrix: Matrix) -> list[sympy.Expr] | None:
+    """Those that a vector's width must divide, for threads to copy it in vectors; None if no call could."""
+    axis, width = matrix.layout.contiguous_axis, VECTOR_BYTES // matrix.dtype.bytes
+    sizes = [*matrix.vector_sizes(axis), *(exact(matrix.desc.strides[outer]) for outer in matrix.batch_axes)]
+    if matrix.strides[axis] != 1 or any(one.is_number and one % width for one in (*sizes, matrix.first.offset)):
+        return None
+    return [size for size in sizes if not provably_multiple(size, width)]
 
 
 def vector_sources(matrix: Matrix) -> list[Matrix]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sdfg_mma.arch.gpus import TMA, GpuArch
 from sdfg_mma.arch.instructions import MmaInstruction
@@ -23,12 +23,16 @@ _WARP_SHAPES = (  # of a wave tile, and the warps of a block
     ((16, 16), (2, 2)),
 )
 _FOR_COMPONENTS = (((16, 16), (4, 2)),)  # their planes leave no registers for a larger wave tile
+_FOR_FEW_COLUMNS = (((64, 32), (4, 2)), ((32, 64), (4, 1)))  # as many as a convolution has filters
 _CLUSTER_SPLITS = 2, 4, 8
 _TILE_ROWS = 64, 128, 192  # with one, two and three consumers
 _MOST_FITTED_ROUNDS = 4  # beyond which the last one hardly matters
 _MOST_STAGES, _FEWEST_STAGES, _CP_ASYNC_STAGES = 16, 3, 4
 _RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
 _SHORTEST_LINE = 32  # bytes of K in a stage
+
+
+Kind = Literal["direct", "staged", "gathering"]
 
 
 class Candidates(NamedTuple):
@@ -42,13 +46,14 @@ def candidates(
     arithmetic: Arithmetic,
     instruction: MmaInstruction,
     swapped: bool,
-    only_direct: bool,
+    kind: Kind,
     wave_tile: tuple[int, int] | None,
+    factors: int,
 ) -> Candidates:
     legal, refusal = [], ""
-    for fields in _direct(instruction) if only_direct else _staged(arch, instruction):
+    for fields in {"direct": _direct, "staged": _staged, "gathering": _gathering}[kind](arch, instruction):
         fields |= {"wave_tile": wave_tile} if wave_tile else {}
-        tiling = arithmetic.fitted(MmaTiling(instruction=instruction, swapped=swapped, **fields))
+        tiling = arithmetic.fitted(MmaTiling(instruction=instruction, swapped=swapped, factors=factors, **fields))
         try:
             legal.append(_as_deep_as_fits(arch, tiling))
         except MmaError as error:
@@ -72,7 +77,7 @@ def _covering(instruction: MmaInstruction, wave: tuple[int, int], warps: tuple[i
     return {"wave_tile": (wave[0] // instruction.m, wave[1] // instruction.n), "warps": warps}
 
 
-def _direct(instruction: MmaInstruction) -> Iterator[dict[str, Any]]:
+def _direct(arch: GpuArch, instruction: MmaInstruction) -> Iterator[dict[str, Any]]:
     yield _covering(instruction, (16, 16) if is_complex(instruction.accumulator_type) else (32, 32), (2, 2))
 
 
@@ -95,6 +100,12 @@ def _staged(arch: GpuArch, instruction: MmaInstruction) -> Iterator[dict[str, An
         yield from (specialized | tile | {"cluster_k": k} for k in (1, *_CLUSTER_SPLITS) for tile in tiles)
     else:
         yield from (split | tile | {"main_loop": PIPELINED.name, "stages": _CP_ASYNC_STAGES} for tile in tiles)
+
+
+def _gathering(arch: GpuArch, instruction: MmaInstruction) -> Iterator[dict[str, Any]]:
+    fields = {"k_parts": MOST_SLICES, "main_loop": PIPELINED.name, "stages": _CP_ASYNC_STAGES, "gathers": True}
+    for wave, warps in _FOR_COMPONENTS * (instruction.components - 1) + _FOR_FEW_COLUMNS + _WARP_SHAPES:
+        yield fields | _covering(instruction, wave, warps)
 
 
 def _suits_tma(arch: GpuArch, instruction: MmaInstruction) -> bool:

@@ -39,6 +39,9 @@ class Size:
     sms: Number
     result_element_bytes: int
     groups: Number = 0  # that the rows fall into, each with tiles of its own
+    # For each element of A and of B, where gathering and packing compete.
+    fetch_steps: tuple[int, int] = (0, 0)
+    packing_bytes: tuple[int, int] = (0, 0)
 
     @property
     def room(self) -> Number:
@@ -85,7 +88,7 @@ def estimate(arch: GpuArch, tiling: MmaTiling, size: Size, slices: Number = 1, l
     k_blocks = rounded_up(rounded_up(size.k, tiling.k_depth), slices * tiling.cluster_k)
     loaded = let("loaded", _loaded_bytes(tiling, size))
     loads = let("loads", most(loaded // _load_rate(arch), _LOAD_LATENCY // max(1, tiling.stages - 1)))
-    loop = let("loop", k_blocks * _side_by_side(_issue_cycles(arch, tiling), loads))
+    loop = let("loop", k_blocks * _side_by_side(_issue_cycles(arch, tiling) + _fetch_cycles(tiling, size), loads))
 
     store = _store_cycles(tiling, size)
     start = _CLUSTER_START if tiling.cluster_size > 1 else _START
@@ -101,6 +104,9 @@ def estimate(arch: GpuArch, tiling: MmaTiling, size: Size, slices: Number = 1, l
     if slices != 1:
         traffic = 2 * slices * result * _sum_bytes(tiling) // (_LOAD_RATE * size.sms)
         cycles += _SECOND_KERNEL + traffic + result // (_SUMS_PER_ROUND * size.sms) * _LOAD_LATENCY
+    if any(size.packing_bytes) and not tiling.gathers:
+        moved = size.count * size.k * (size.m * size.packing_bytes[0] + size.n * size.packing_bytes[1])
+        cycles += _SECOND_KERNEL + moved // (_DRAM_RATE * size.sms)
     blocks, wave_slots = tiles * tiling.cluster_size, rounds * slots * tiling.cluster_size
     return Estimate(tiling, slices, blocks, rounds, wave_slots, blocks * k_blocks * loaded, cycles)
 
@@ -139,7 +145,9 @@ def _loaded_bytes(tiling: MmaTiling, size: Size) -> Number:
     rows, columns = tiling.block_shape
     down, across = tiling.cluster
     m, n = (size.n, size.m) if tiling.swapped else (size.m, size.n)
-    lines = least(rows // across, m) * tiling.planes[0] + least(columns // down, n) * tiling.planes[1]
+    lines = least(rows // across, m) * tiling.planes[0] + least(columns // down, n) * (
+        tiling.planes[1] * tiling.factors
+    )
     return lines * tiling.line_bytes
 
 
@@ -155,7 +163,12 @@ def _issue_cycles(arch: GpuArch, tiling: MmaTiling) -> int:
         lines = math.prod(tiling.wave_tile) * (instruction.m + instruction.n) * len(tiling.terms)
     else:
         lines = (rows * tiling.planes[0] + columns * tiling.planes[1]) * tiling.is_staged
-    return max(multiplying, tiling.tile_waves * lines * tiling.line_bytes // _SHARED_RATE)
+    return tiling.factors * max(multiplying, tiling.tile_waves * lines * tiling.line_bytes // _SHARED_RATE)
+
+
+def _fetch_cycles(tiling: MmaTiling, size: Size) -> int:
+    steps = sum(lines * own for lines, own in zip(tiling.block_shape, size.fetch_steps, strict=True))
+    return tiling.gathers * steps * tiling.k_depth // (WARP * 4)
 
 
 def _store_cycles(tiling: MmaTiling, size: Size) -> int:

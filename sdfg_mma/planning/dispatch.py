@@ -32,7 +32,7 @@ class Dispatch:
     plans: tuple[Plan, ...]  # one for each variant. Their sizes are in the `signed` symbols
     fallback: Plan  # a direct one, for calls that no staged loop can serve
     signed: dict[str, dace.symbol]  # what stands for each unsigned symbol
-    unswapped: Plan  # the first variant's, before its operands change places
+    unswapped: Plan  # that of the first variant that may pack, or else of the first, before its operands change places
     packings: tuple[Packing, ...]  # of A and B, if a variant is staged
     slices: Extent | None  # of split-K; None if the variants' rule sets them in each call
     requirements: list[Requirement]
@@ -60,11 +60,13 @@ def plan_dispatch(
 
     precision = Arithmetic.of(product).precision_of(first.instruction)
     direct = first if in_kernel else direct_tiling(arch, product, precision)
-    if plan(first, product).may_read_packed and packing_never_pays(plan(first, product)):
+    may_gather = any(tiling.gathers for tiling in variants.tilings)
+    if plan(first, product).may_read_packed and not may_gather and packing_never_pays(plan(first, product)):
         staged = sum(plan(tiling, product).may_read_packed for tiling in variants.tilings)
         variants, remark = variants.with_stand_in(direct, staged), _NOT_PACKED
     signed_product = product.substituted(signed) if signed else product
-    leading, unswapped = (plan(variants.tilings[0], work) for work in (product, signed_product))
+    packing = next((one for one in variants.tilings if plan(one, product).may_read_packed), variants.tilings[0])
+    leading, unswapped = (plan(packing, work) for work in (product, signed_product))
     return Dispatch(
         product=product,
         arch=arch,

@@ -45,7 +45,7 @@ class Plan:
 
     @property
     def may_read_packed(self) -> bool:
-        return self.tiling.is_staged and not self.computes_in_load
+        return self.tiling.is_staged and not (self.tiling.gathers or self.computes_in_load)
 
     @functools.cached_property
     def space(self) -> TileSpace:

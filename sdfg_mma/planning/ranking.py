@@ -6,7 +6,9 @@ from typing import Any
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.tiling import MmaTiling
+from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.planning.cost import Estimate, Size, best_estimate
+from sdfg_mma.planning.gathering import gathering_costs
 from sdfg_mma.planning.tilings import LARGE, Constraints, legal_tilings, likely
 from sdfg_mma.product.product import Product
 from sdfg_mma.tables import Rows, as_html_table, as_table
@@ -61,7 +63,11 @@ def size_of(arch: GpuArch, product: Product, probe: Probe = LARGE_PROBE) -> Size
     m, n, k, count = map(likely, (product.m, product.n, product.k, product.count), probe)
     groups = likely(product.groups.count, max(probe[3], _FEWEST_GROUPS)) if product.groups else 0
     a, b = (likely(one.count, max(count, groups)) * one.dtype.bytes for one in (product.a, product.b))
-    return Size(m, n, k, count, int((a * m + b * n) * k), arch.sm_count, product.result_type.bytes, groups)
+    size = Size(m, n, k, count, int((a * m + b * n) * k), arch.sm_count, product.result_type.bytes, groups)
+    if not product.has_folded_factor:
+        return size
+    fastest = Arithmetic.of(product).instructions(arch, "full")[0]
+    return dataclasses.replace(size, **gathering_costs(product, MmaTiling(instruction=fastest)))
 
 
 def rank(arch: GpuArch, product: Product, constraints: Constraints, *, only_direct: bool = False) -> Ranking:

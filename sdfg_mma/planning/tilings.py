@@ -1,5 +1,6 @@
 """The tilings that are legal for a product, and worth trying."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -15,11 +16,12 @@ from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import MmaError
 from sdfg_mma.graph.extents import upper_bound
 from sdfg_mma.planning.arithmetic import Arithmetic
-from sdfg_mma.planning.candidates import candidates, fitting_widths
+from sdfg_mma.planning.candidates import Kind, candidates, fitting_widths
 from sdfg_mma.planning.cost import MOST_SLICES
 from sdfg_mma.planning.packing import staged_axis
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.elementwise import STRIP
+from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import Product
 
 FEW = 4  # rows or columns of a result that a bandwidth-bound kernel serves better than tensor cores
@@ -57,7 +59,7 @@ class Constraints:
 def legal_tilings(
     arch: GpuArch, product: Product, constraints: Constraints, *, only_direct: bool = False
 ) -> list[MmaTiling]:
-    """Those of the fastest kind of instruction that honours the constraints. They read the same packed operands."""
+    """Those of the fastest kind of instruction that honours the constraints. Those that pack, pack alike."""
     m, n = likely(product.m), likely(product.n)
     if (
         min(m, n) <= FEW
@@ -67,15 +69,23 @@ def legal_tilings(
         if product.is_symmetric_times_vector:
             return [symmetric_tiling(product)]
         return [vector_tiling(product, "A" if n <= m else "B")]
+    legal = _of_kind(arch, product, constraints, "direct" if only_direct else "staged")
+    if product.has_folded_factor and not only_direct and can_gather(product):
+        with contextlib.suppress(MmaError):  # the hints may ask for wgmma
+            legal += _of_kind(arch, product, constraints, "gathering")
+    return legal
+
+
+def _of_kind(arch: GpuArch, product: Product, constraints: Constraints, kind: Kind) -> list[MmaTiling]:
     arithmetic, refusal = Arithmetic.of(product), "inside a kernel only warp-level instructions serve"
     for family in _families(arch, arithmetic, constraints.block_size_hint, constraints.precision):
-        if only_direct:
-            wanted = [(one, False) for one in family if not one.is_asynchronous]
-        else:
+        if kind == "staged":
             wanted = _instructions_that_fit(arch, product, family, constraints)
+        else:
+            wanted = [(one, False) for one in family if not one.is_asynchronous]
         legal: list[MmaTiling] = []
         for instruction, swapped in wanted:
-            found = candidates(arch, arithmetic, instruction, swapped, only_direct, constraints.wave_tile_hint)
+            found = candidates(arch, arithmetic, instruction, swapped, kind, constraints.wave_tile_hint, 1)
             serving = [tiling for tiling in found.legal if holds_strips(product, tiling)]
             legal += _for_lookups(product, serving) if product.lookups else serving
             refusal = found.refusal or refusal
@@ -83,6 +93,11 @@ def legal_tilings(
             return legal
     hints = f"block_size_hint={constraints.block_size_hint} and wave_tile_hint={constraints.wave_tile_hint}"
     raise MmaError(f"No tiling honours {hints}: change or drop the hints. Last tried: {refusal}")
+
+
+def can_gather(product: Product) -> bool:
+    """Whether its factors are their containers' own elements."""
+    return type(product.a) is type(product.b) is Matrix and not product.lookups
 
 
 def holds_strips(product: Product, tiling: MmaTiling) -> bool:
@@ -189,6 +204,8 @@ def fitted_tiling(arch: GpuArch, product: Product, tiling: Any) -> MmaTiling:
     (fitted := Arithmetic.of(product).fitted(tiling)).check(arch)
     if product.lookups and (fitted.k_parts > 1 or fitted.loop.is_streaming):
         raise MmaError(f"A grouped product takes neither k_parts nor the vector loop: change ({fitted}), or pass None.")
+    if fitted.gathers and (fitted.swapped or not can_gather(product)):
+        raise MmaError(f"Only plain factors that are not swapped are gathered: change ({fitted}), or pass None.")
     if product.groups and (fitted.swapped or fitted.cluster_k > 1):
         raise MmaError(f"Groups of rows take neither `swapped` nor `cluster_k`: change ({fitted}), or pass None.")
     if not holds_strips(product, fitted):

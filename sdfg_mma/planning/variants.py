@@ -29,6 +29,7 @@ _PROBES = (
     (128, 128, 128, 1024),
 )
 _GROUP_PROBES = (LARGE_PROBE, (LARGE, 1408, 2048, 64), (512, 4096, 4096, 64), (1024, 256, 256, 16))  # by their count
+_FOLDED_PROBES = (LARGE_PROBE, (200_000, 64, 576, 1), (50_000, 256, 2304, 1), (576, 64, 200_000, 1))
 _INPUTS = ("m", "n", "k", "count", "input_bytes", "sms")  # as a VariantChoice names them, less an underscore
 
 
@@ -54,9 +55,11 @@ def choose_variants(arch: GpuArch, product: Product, constraints: Constraints, w
     conditions = in_load_conditions(product) if in_load else None
     if in_load and conditions == []:
         return Variants((in_load,), explanation="With so few rows, the prologue runs where its operand is loaded.")
-    sizes = [size_of(arch, product, probe) for probe in (_GROUP_PROBES if product.groups else _PROBES)]
+    probes = _GROUP_PROBES if product.groups else _FOLDED_PROBES if product.has_folded_factor else _PROBES
+    sizes = [size_of(arch, product, probe) for probe in probes]
     sizes = list(dict.fromkeys(sizes[:1] if constraints.has_hints else sizes))
-    measured = {} if constraints.has_hints or product.lookups else _applicable(product, constraints, winners, legal)
+    is_special = constraints.has_hints or product.lookups or product.has_folded_factor
+    measured = {} if is_special else _applicable(product, constraints, winners, legal)
     rule = _Rule(arch, product)
     is_constant = all(extent.is_number for extent in _extents(product))
     if not (is_constant and measured):
@@ -103,7 +106,7 @@ def reads_alike(one: MmaTiling, other: MmaTiling) -> bool:
     def form(tiling: MmaTiling) -> tuple:
         instruction, planes = tiling.instruction, tiling.planes[::-1] if tiling.swapped else tiling.planes
         kind = instruction.threads, instruction.k, instruction.tensor_cores, instruction.accumulator_type
-        return *kind, tiling.operand_types, planes, tiling.is_staged
+        return *kind, tiling.operand_types, planes, tiling.is_staged, tiling.gathers
 
     return form(one) == form(other)
 
@@ -146,10 +149,10 @@ class _Rule:
     def __init__(self, arch: GpuArch, product: Product) -> None:
         self.tilings: list[MmaTiling] = []
         self.lines = ["_variant = 0", "_parts = 1", f"_fastest = int64_t({2**63 - 1})"]
-        inputs = {name: Formula(f"_{name}") for name in _INPUTS}
+        inputs: dict[str, Number] = {name: Formula(f"_{name}") for name in _INPUTS}
         if product.groups:
             inputs["groups"] = Formula("_groups")
-        self._size = Size(**inputs, result_element_bytes=product.result_type.bytes)
+        self._size = dataclasses.replace(size_of(arch, product), **inputs)
         self._arch, self._names = arch, 0
 
     def offer(self, tiling: MmaTiling) -> None:

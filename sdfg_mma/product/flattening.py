@@ -10,20 +10,21 @@ import dace
 import sympy
 from dace import data
 
-from sdfg_mma.graph.extents import exact, symbols_of
+from sdfg_mma.graph.extents import exact, symbols_of, unravel
 from sdfg_mma.product.contraction import Contraction, factor_of, is_result
 from sdfg_mma.product.elementwise import Elementwise, position
 from sdfg_mma.product.forms import SQUARE, Formed
 from sdfg_mma.product.indirection import Pick, RowGroups
 from sdfg_mma.product.layout import TensorLayout
-from sdfg_mma.product.matrix import Batch, Matrix
+from sdfg_mma.product.matrix import Batch, Fold, Matrix, coalesced
 from sdfg_mma.product.product import AXES, Product, Requirement
 from sdfg_mma.product.prologue import Computed, Prologue
-from sdfg_mma.product.tensor import Tensor
+from sdfg_mma.product.tensor import Tensor, typical
 
 Storage = dace.StorageType
 HOST_STORAGES = (Storage.Default, Storage.CPU_Heap, Storage.CPU_Pinned, Storage.CPU_ThreadLocal, Storage.Register)
 _SIDES = {"a": "mk", "b": "kn", None: "mn"}  # by the factor that an operand belongs to
+SHORTEST_SIDE = 64  # that fills a tile
 
 
 @dataclass
@@ -44,7 +45,7 @@ def flatten(contraction: Contraction, *, in_kernel: bool, may_overlap: bool) -> 
 
 def matrix_indices(work: Contraction) -> list[list[str]]:
     """Those that would make up M, and N."""
-    return [_side_indices(work, work.tensors, side) for side in "mn"]
+    return _sides(work, work.tensors, _summed_indices(work))
 
 
 def matrix_sides(work: Contraction) -> list[sympy.Expr]:
@@ -52,21 +53,72 @@ def matrix_sides(work: Contraction) -> list[sympy.Expr]:
     return [sympy.Mul(*(extents[index] for index in indices)) for indices in matrix_indices(work)]
 
 
-def _side_indices(work: Contraction, tensors: dict[str, Tensor], side: str) -> list[str]:
-    """The last indices of M or N that every operand steps through as one. The others count as batch."""
-    order, extents = 1 if side == "m" else -1, work.extents
-    own, other = (set(tensor.own_indices) for tensor in (work.a, work.b)[::order])
+def _summed_indices(work: Contraction) -> list[str]:
+    """In an order in which both factors step through them as one, else in that of one which is contiguous in them."""
+    kept, extents = {*work.y.own_indices, *work.looked_up}, work.extents
+    summed = [index for index in dict.fromkeys(work.a.own_indices + work.b.own_indices) if index not in kept]
+    summed = _without_units(summed, extents)
+    orders = [summed, *(_in_memory_order(summed, factor) for factor in (work.a, work.b))]
+    plain = (order for order in orders if all(one.runs_as_one(order, extents) for one in (work.a, work.b)))
+    return next(plain, None) or _along_lines(summed, [work.a, work.b])
+
+
+def _in_memory_order(indices: list[str], tensor: Tensor) -> list[str]:
+    return sorted(indices, key=lambda index: -abs(typical(tensor.stride(index))))
+
+
+def _along_lines(indices: list[str], tensors: list[Tensor]) -> list[str]:
+    contiguous = (one for one in tensors if any(one.stride(index) == 1 for index in indices))
+    return _in_memory_order(indices, next(contiguous, tensors[0]))
+
+
+def _sides(work: Contraction, tensors: dict[str, Tensor], summed: list[str]) -> list[list[str]]:
+    """Indices of M or N that do not lie together count as batch, which TMA can follow, unless tiles stay empty."""
+    extents, whole = work.extents, [_own_indices(work, side) for side in "mn"]
+    plain = [_last_run(work, tensors, side, indices) for side, indices in zip("mn", whole, strict=True)]
+    reduces = any(program.reductions for program in work.programs)
+    if plain == whole or reduces or work.lookups or any(work.prologues + work.triangles):
+        return plain
+    is_gathered = not all(tensors[role].runs_as_one(summed, extents) for role in "ab")
+    is_gathered |= sum(map(len, whole)) - sum(map(len, plain)) > 1
+    sides = []
+    for indices, run, factor in zip(whole, plain, "ab", strict=True):
+        length = sympy.Mul(*(extents[index] for index in run))
+        folds = indices != run and (is_gathered or (length.is_number and length < SHORTEST_SIDE))
+        sides.append(_along_lines(indices, [tensors[factor], tensors["y"]]) if folds else run)
+    return sides
+
+
+def _own_indices(work: Contraction, side: str) -> list[str]:
+    """Those of the result that only one factor has."""
+    own, other = (set(tensor.own_indices) for tensor in (work.a, work.b)[:: 1 if side == "m" else -1])
     own -= other | {index for array in work.picks.values() for index in array.own_indices}
     own &= {SQUARE} if work.triangles[side == "n"] else own
-    indices = _without_units([index for index in work.y.own_indices if index in own], extents)
+    return _without_units([index for index in work.y.own_indices if index in own], work.extents)
+
+
+def _last_run(work: Contraction, tensors: dict[str, Tensor], side: str, indices: list[str]) -> list[str]:
+    """The last of them that every operand steps through as one."""
     counted = {index for program in work.programs for index in program.counted_indices}
     counted |= {index for program in work.programs for step in program.reductions for index in step.over}
     operands = [
         tensor for role, tensor in tensors.items() if side in _SIDES[factor_of(role)] and role not in work.lookups
     ]
+    extents = work.extents
     while indices[1:] and (counted & set(indices) or not all(one.runs_as_one(indices, extents) for one in operands)):
         indices = indices[1:]
     return indices
+
+
+def fold_of(tensor: Tensor, extents: dict[str, sympy.Expr]) -> Fold:
+    """Empty where these indices, as one side of a matrix, have a single stride that is not negative."""
+    modes = coalesced((extent, tensor.stride(index)) for index, extent in extents.items())
+    return modes if modes[1:] or any(typical(stride) < 0 for _, stride in modes) else ()
+
+
+def places_along(side: str, extents: dict[str, sympy.Expr]) -> dict[str, sympy.Expr]:
+    """The value of each index of a side, at a position along "row" or "column"."""
+    return dict(zip(extents, unravel(position(side), list(extents.values())), strict=True))
 
 
 def _without_units(indices: list[str], extents: dict[str, sympy.Expr]) -> list[str]:
@@ -81,11 +133,9 @@ class _Flattener:
         scalars = {role: one for role, one in loaded if one.is_by_value or one.is_table}  # these are passed whole
         apart = scalars | contraction.lookups
         self.tensors = {role: tensor for role, tensor in contraction.tensors.items() if role not in apart}
-        kept = {*contraction.y.own_indices, *contraction.looked_up}
-        summed = [index for role in "ab" for index in self.tensors[role].own_indices if index not in kept]
-        self.groups = {"k": _without_units(list(dict.fromkeys(summed)), self.extents)}
+        self.groups = {"k": _summed_indices(contraction)}
         self._copy_what_must_be(in_kernel, may_overlap)
-        self.groups |= {side: _side_indices(contraction, self.tensors, side) for side in "mn"}
+        self.groups |= dict(zip("mn", _sides(contraction, self.tensors, self.groups["k"]), strict=True))
         if contraction.groups:
             self.groups["m"] = [contraction.groups.rows]
         inside = {index for group in self.groups.values() for index in group}
@@ -125,9 +175,11 @@ class _Flattener:
         return {"picks": picks, "groups": RowGroups(index, count, groups.starts, groups.stops)}
 
     def _on_matrices(self, program: Elementwise, sides: str) -> Elementwise:
-        """An index that it counts, or reduces over, is a side by itself."""
+        """An index that it reduces over, or that a table has, is a side by itself."""
         names = {self.groups[side][0]: name for side, name in zip(sides, AXES, strict=True) if self.groups[side]}
-        places = {index: position(name) for index, name in names.items()} | self.batch
+        places = dict(self.batch)
+        for side, name in zip(sides, AXES, strict=True):
+            places |= places_along(name, {index: self.extents[index] for index in self.groups[side]})
         program = program.substituted({position(index).name: places.get(index, 0) for index in program.counted_indices})
         program = program.mapped(lambda one: one.renamed(names) if isinstance(one, Tensor) else one)
         return program.reducing_over({index: [name] for index, name in names.items()})
@@ -151,8 +203,7 @@ class _Flattener:
     # ---- copies
 
     def _copy_what_must_be(self, in_kernel: bool, may_overlap: bool) -> None:
-        summed, originals = self.groups["k"], dict(self.tensors)
-        for role, tensor in originals.items():
+        for role, tensor in dict(self.tensors).items():
             route = [tensor]
             if not in_kernel and tensor.desc.storage in HOST_STORAGES:
                 if not _is_whole_and_dense(tensor):
@@ -162,10 +213,6 @@ class _Flattener:
             elif is_result(role) and may_overlap:
                 route.append(self._dense(tensor, tensor.own_indices, Storage.GPU_Global))
                 self.result.remarks.append("its result may overlap an input, so it goes through a temporary")
-            if role in ("a", "b") and not route[-1].runs_as_one(summed, self.extents):
-                order = [index for index in tensor.own_indices if index not in summed] + summed
-                route.append(self._dense(route[-1], order, Storage.GPU_Global))
-                self.result.remarks.append("an operand is copied so that its summed indices lie together")
             self.tensors[role], steps = route[-1], list(itertools.pairwise(route))
             if is_result(role):
                 self.result.copies_after += [(later, earlier) for earlier, later in reversed(steps)]
@@ -188,11 +235,14 @@ class _Flattener:
         groups = [self.groups[side] for side in _SIDES[factor_of(role)]]
         own = {index: self.batch[index] for index in tensor.own_indices if index in self.batch}
         batch: Batch = tuple((symbol, tensor.extent(index)) for index, symbol in own.items())
+        rows, columns = folds = [fold_of(tensor, {i: self.extents[i] for i in group}) for group in groups]
         if (axes := self._axes(tensor, groups)) is None:
-            tensor = self._view(tensor, list(own), groups)
-            axes = len(own), len(own) + 1
+            tensor = self._view(tensor, list(own), groups, folds)
+            axes = len(tensor.ranges) - 2, len(tensor.ranges) - 1
         shape, steps = ((sizes[axes[0]], sizes[axes[1]]) for sizes in (tensor.lengths, [r[2] for r in tensor.ranges]))
-        return Matrix(tensor.name, tensor.desc, tensor.position(own), axes, shape, steps, batch=batch)
+        return Matrix(
+            tensor.name, tensor.desc, tensor.position(own), axes, shape, steps, batch=batch, folds=(rows, columns)
+        )
 
     def _axes(self, tensor: Tensor, groups: list[list[str]]) -> tuple[int, int] | None:
         """The two dimensions that are the matrix's rows and columns, if the container has such."""
@@ -211,17 +261,24 @@ class _Flattener:
                 return None
         return axes[0], axes[1]
 
-    def _view(self, tensor: Tensor, batch: list[str], groups: list[list[str]]) -> Tensor:
-        groups = [*([index] for index in batch), *groups]
+    def _view(self, tensor: Tensor, batch: list[str], groups: list[list[str]], folds: list[Fold]) -> Tensor:
+        """It starts at the corner of the tensor's ranges. A first dimension leads from there to its first element."""
+        groups, folds = [*([index] for index in batch), *groups], [*[()] * len(batch), *folds]
         shape = [
             sympy.Mul(*(tensor.extent(i) if i in tensor.modes else self.extents[i] for i in group)) for group in groups
         ]
-        strides = [tensor.stride(group[-1]) if group else sympy.S.One for group in groups]
-        span, storage = TensorLayout(shape, strides).span, tensor.desc.storage
-        desc = data.ArrayView(tensor.desc.dtype, shape, True, strides=strides, total_size=span, storage=storage)
+        strides = [
+            0 if fold else tensor.stride(group[-1]) if group else 1 for group, fold in zip(groups, folds, strict=True)
+        ]
+        shifts = [tensor.affine.offset] if tensor.affine and tensor.affine.offset != 0 else []
+        shape, strides = [*(shift + 1 for shift in shifts), *shape], [*[1] * len(shifts), *strides]
+        span = tensor.desc.total_size if any(folds) or tensor.affine else TensorLayout(shape, strides).span
+        desc = data.ArrayView(tensor.dtype, shape, True, strides=strides, total_size=span, storage=tensor.desc.storage)
         name = self._unused(f"{tensor.name}_matrix")
         self.result.views[name] = tensor
-        return Tensor.of(name, desc, (*batch, None, None))
+        view = Tensor.of(name, desc, (*[None] * len(shifts), *batch, None, None))
+        first = ((shift, shift, sympy.S.One) for shift in shifts)
+        return dataclasses.replace(view, ranges=(*first, *view.ranges[len(shifts) :]))
 
     def _unused(self, name: str) -> str:
         name = dace.utils.find_new_name(name, self._taken)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,25 @@ from dace import data, subsets
 
 from sdfg_mma.arch.swizzle import VECTOR_BYTES, SwizzledTile
 from sdfg_mma.errors import MmaError
-from sdfg_mma.graph.extents import Extent, exact, range_length, substitute, symbols_of
+from sdfg_mma.graph.extents import Extent, exact, provably_equal, range_length, substitute, symbols_of
 from sdfg_mma.product.layout import TensorLayout
 
 SWIZZLE_KEY, ATOM_KEY = "swizzle", "swizzle_atom"  # in the `location` of a shared-memory container
 Pair = tuple[Extent, Extent]
 Clips = tuple[bool, bool]
 Batch = tuple[tuple[dace.symbol, sympy.Expr], ...]  # indices, each with its extent
+Fold = tuple[tuple[sympy.Expr, sympy.Expr], ...]  # the extent and the stride of each index of a side, the slowest first
+_NOT_UNIT = sympy.Integer(2)
+
+
+def coalesced(modes: Iterable[tuple[Extent, Extent]]) -> Fold:
+    """Indices that step through memory like a single one cost no division."""
+    merged: list[tuple[sympy.Expr, sympy.Expr]] = []
+    for extent, stride in modes:
+        if merged and provably_equal(merged[-1][1], extent * stride):
+            extent *= merged.pop()[0]
+        merged.append((exact(extent), exact(stride)))
+    return tuple(merged)
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,7 @@ class Matrix:
     """The part of container `name` that starts at index `start` and extends along its dimensions `axes`.
 
     If `start` depends on the indices in `batch`, it stands for one matrix for each of their values.
+    A side with a fold is several indices of a tensor. Its dimension of the container only counts, and has no stride.
     """
 
     name: str
@@ -35,6 +49,7 @@ class Matrix:
     steps: tuple[sympy.Expr, sympy.Expr]
     clips: Clips = (False, False)  # whether the rows, and the columns, may be fewer than were asked of `window`
     batch: Batch = ()
+    folds: tuple[Fold, Fold] = ((), ())
 
     @classmethod
     def of(
@@ -73,8 +88,17 @@ class Matrix:
 
     @property
     def strides(self) -> tuple[sympy.Expr, sympy.Expr]:
-        down, across = (exact(self.desc.strides[axis]) for axis in self.axes)
-        return down * self.steps[0], across * self.steps[1]
+        """Of a folded side, only whether neighbours may be contiguous."""
+        down, across = (
+            (sympy.S.One if fold[-1][1] == 1 else _NOT_UNIT) if fold else exact(self.desc.strides[axis]) * step
+            for axis, step, fold in zip(self.axes, self.steps, self.folds, strict=True)
+        )
+        return down, across
+
+    def vector_sizes(self, axis: int) -> list[sympy.Expr]:
+        """What a vector's width must divide, so that all vectors along an axis are aligned alike and cross no fold."""
+        along, across = self.folds[axis], self.folds[1 - axis] or ((self.shape[1 - axis], self.strides[1 - axis]),)
+        return [*(stride for _, stride in (*across, *along[:-1])), *(extent for extent, _ in along[-1:])]
 
     @property
     def offset(self) -> sympy.Expr:
@@ -137,12 +161,15 @@ class Matrix:
 
     def transposed(self) -> "Matrix":
         swapped: dict[str, Any] = {name: getattr(self, name)[::-1] for name in ("axes", "shape", "steps", "clips")}
-        return dataclasses.replace(self, **swapped)
+        return dataclasses.replace(self, folds=(self.folds[1], self.folds[0]), **swapped)
 
     def substituted(self, values: dict[str, dace.symbol]) -> "Matrix":
         sizes = {name: getattr(self, name) for name in ("start", "shape", "steps")}
         changed: dict[str, Any] = {name: tuple(substitute(n, values) for n in own) for name, own in sizes.items()}
         batch = tuple((index, substitute(extent, values)) for index, extent in self.batch)
+        changed["folds"] = tuple(
+            tuple((substitute(n, values), substitute(stride, values)) for n, stride in fold) for fold in self.folds
+        )
         return dataclasses.replace(self, batch=batch, **changed)
 
     def window(self, corner: Pair, shape: Pair, clips: Clips = (False, False)) -> "Matrix":

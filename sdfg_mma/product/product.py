@@ -102,6 +102,10 @@ class Product:
         return [*(index for index, _ in self.batch), *looked_up]
 
     @property
+    def has_folded_factor(self) -> bool:
+        return any(self.a.folds + self.b.folds)
+
+    @property
     def sloped_axis(self) -> int | None:
         """With a triangular factor: the result's axis along which the sums differ in length."""
         triangles = map(triangle_of, (self.a, self.b))
@@ -192,6 +196,7 @@ class Product:
                 *(extent for _, extent in matrix.batch),
                 *matrix.shape,
                 *matrix.steps,
+                *(size for fold in matrix.folds for mode in fold for size in mode),
                 *matrix.desc.free_symbols,
             ]
         mentions += [size for one in self.inputs if isinstance(one, Tensor) for size in one.sizes]
