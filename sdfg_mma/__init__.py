@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from sdfg_mma.arch import GpuArch, MmaInstruction, MmaTiling, get_arch
-from sdfg_mma.blas import symm, symv, trmm
+from sdfg_mma.blas import symm, symv, syrk, trmm
 from sdfg_mma.errors import MmaError
 from sdfg_mma.expansions.blocks import (
     create_eltwise_add_block,
@@ -70,6 +70,7 @@ __all__ = [
     "rank_tilings",
     "symm",
     "symv",
+    "syrk",
     "testing",
     "trmm",
     "tune",

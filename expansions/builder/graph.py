@@ -261,5 +261,7 @@ def _describe_window(block: MatrixBlock, window: Matrix) -> None:
     block.axes = list(window.axes)
     block.clip_rows, block.clip_columns = window.clips
     block.row_fold, block.column_fold = (tuple(size for mode in fold for size in mode) for fold in window.folds)
+    if window.mask:
+        block.mask, block.mask_distance = "lower" if window.mask.lower else "upper", window.mask.distance
     if isinstance(window, Formed):
         block.form, block.corner, block.extents = form_to_json(window.form), window.corner, window.extents

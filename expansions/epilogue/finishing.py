@@ -121,7 +121,7 @@ class Finisher:
         if results:
             origin = work.row + tile.offset[0], work.column + tile.offset[1]
             limits = self.product.m if work.row_limit is None else work.row_limit, self.product.n
-            run_steps(g, "epilogue", fused, held, results, origin, limits)
+            run_steps(g, "epilogue", fused, held, results, origin, limits, mask=work.mask)
         return [(held | results)[value] for value, _ in fused.stores]
 
 

@@ -1,7 +1,7 @@
 """One kernel for a chain of small products. An element's operands come to shared memory, and only its results leave."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import dace
@@ -11,6 +11,7 @@ from dace.symbolic import CMod, int_ceil, int_floor
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.instructions import K_AXES
 from sdfg_mma.arch.swizzle import swizzle_for
+from sdfg_mma.codegen.guards import DataFault, wrapped
 from sdfg_mma.expansions.accumulators.base import WaveTile, planes_of
 from sdfg_mma.expansions.accumulators.warp import multiply_planes
 from sdfg_mma.expansions.builder.device import Among
@@ -22,16 +23,21 @@ from sdfg_mma.expansions.epilogue.stores import DirectStore
 from sdfg_mma.expansions.kernels.parts import finisher_for
 from sdfg_mma.expansions.pipelines.prologue import load_operand
 from sdfg_mma.expansions.schedulers.raster import RasterScheduler
+from sdfg_mma.graph.edits import point
 from sdfg_mma.graph.extents import Extent, exact
 from sdfg_mma.nodes.fragments import Fragments
-from sdfg_mma.planning.chains import LONGEST_SIDE, ChainPlan, Link, Planes, Slot, moves_as_span
+from sdfg_mma.planning.chains import ChainPlan, Link, Planes, Slot, moves_as_span
 from sdfg_mma.planning.plan import Plan
 from sdfg_mma.product.chain import Chain
-from sdfg_mma.product.elementwise import position
-from sdfg_mma.product.matrix import Matrix, Pair
-from sdfg_mma.product.product import Product
+from sdfg_mma.product.contraction import factor_of
+from sdfg_mma.product.elementwise import Elementwise, position
+from sdfg_mma.product.flattening import places_along
+from sdfg_mma.product.matrix import Matrix, Pair, coalesced
+from sdfg_mma.product.product import AXES, Product
+from sdfg_mma.product.prologue import Computed, Prologue
 from sdfg_mma.product.tensor import Tensor
 
+_ANY_SIDE = 2**16  # more than fits shared memory
 _MOST_UNROLLED = 16  # steps along K
 
 
@@ -39,7 +45,7 @@ def launch_chain(host: HostBuilder, arch: GpuArch, chain: Chain, plan: ChainPlan
     elements = host.evaluate("elements", chain.count, dace.int64)
     resident = plan.resident_blocks(arch) * host.sm_count()
     blocks = host.evaluate("chain_blocks", sympy.Min(resident, int_ceil(elements, plan.teams)))
-    flag = host.fault_flag() if chain.picks else None
+    flag = host.fault_flag() if chain.picks or chain.controls else None
     instruction = plan.links[0].tiling.instruction
     g = KernelBuilder(host, "chain", arch, instruction)
     kernel = _ChainKernel(g, chain, plan)
@@ -50,9 +56,11 @@ def launch_chain(host: HostBuilder, arch: GpuArch, chain: Chain, plan: ChainPlan
         g.loop("element", first, elements, plan.teams * blocks, dtype=dace.int64) as element,
         kernel.at_element(element, flag),
     ):
-        kernel.load_element()
-        for link in plan.links:
-            kernel.multiply_link(link)
+        kernel.load_element(each_pass=False)
+        with kernel.passes(flag):
+            kernel.load_element(each_pass=True)
+            for link in plan.links:
+                kernel.multiply_link(link)
         kernel.store_element()
     g.launch(blocks, kernel.waves * instruction.threads)
 
@@ -95,8 +103,36 @@ class _ChainKernel:
         with g.branch("valid_picks", sympy.And(*valid)):
             yield
 
-    def load_element(self) -> None:
-        self._load([(tensor, slot) for tensor, slot in self._layout.loads if not slot.is_common], self._among)
+    @contextmanager
+    def passes(self, flag: dace.Memlet | None) -> Iterator[None]:
+        """A pass with an index outside its axis is reported, and left out."""
+        g = self.g
+        with ExitStack() as stack:
+            for control in self._chain.controls:
+                terms = control.substituted(self._positions).terms
+                if control.kind == "repeat":
+                    count = g.evaluate("passes", terms[0], dace.int64)
+                    self._indices[control.name] = stack.enter_context(g.loop("own_pass", 0, count, unroll=1))
+                elif control.kind == "guard":
+                    stack.enter_context(g.branch("guard", sympy.Ne(g.evaluate("holds", terms[0]), 0)))
+                elif control.array:
+                    element = dace.Memlet(data=control.array.name, subset=point(terms))
+                    self._indices[control.name] = g.load_integer("looked_up", element, dace.int64)
+                else:
+                    at, extent = g.evaluate("given", terms[0], dace.int64), terms[1]
+                    self._indices[control.name] = index = g.evaluate("index", wrapped(at, extent), dace.int64)
+                    with g.branch("outside", sympy.Or(index < 0, index >= extent)):
+                        g.report(DataFault.INDEX, flag)
+                    stack.enter_context(g.otherwise("inside"))
+            yield
+
+    @property
+    def _positions(self) -> dict[str, Extent]:
+        return {position(index).name: place for index, place in self._indices.items()}
+
+    def load_element(self, *, each_pass: bool) -> None:
+        own = (load for load in self._layout.loads if not load[1].is_common)
+        self._load([load for load in own if self._chain.changes_with_passes(load[0]) == each_pass], self._among)
 
     def multiply_link(self, link: Link) -> None:
         g, plan, tiling = self.g, self._plan_for(link), link.tiling
@@ -187,9 +223,9 @@ class _ChainKernel:
     # ---- containers
 
     def _container(self, slot: Slot) -> Container:
-        """Its two last dimensions have no stride: along them a vector or a scalar is broadcast."""
+        """Its two last dimensions have no stride: they count along a side that is broadcast or folded."""
         copies = 1 if slot.is_common else self._layout.teams
-        shape, strides = (copies, *slot.shape, LONGEST_SIDE, LONGEST_SIDE), (slot.size, *slot.strides, 0, 0)
+        shape, strides = (copies, *slot.shape, _ANY_SIDE, _ANY_SIDE), (slot.size, *slot.strides, 0, 0)
         return self.g.shared("slot", slot.dtype, shape, strides=strides, total_size=copies * slot.size)
 
     def _tiles(self, planes: Planes) -> Container:
@@ -212,20 +248,38 @@ class _ChainKernel:
 
     def _plan_for(self, link: Link) -> Plan:
         """The link as a product of matrices in shared memory."""
-        work, (m, n, k) = link.work, zip(link.sides, link.extents, strict=True)
-        operands = dict[str, Any](work.tensors)
+        work, operands = link.work, dict[str, Any](link.work.tensors)
+        m, n, k = ({index: work.extents[index] for index in side} for side in link.sides)
+        sides = {"a": (m, k), "b": (k, n), None: (m, n)}
         for role, slot in link.slots.items():
-            operands[role] = self._matrix(slot, work.tensors[role], *{"a": (m, k), "b": (k, n)}.get(role, (m, n)))
-        places = self._indices | {index: position(name) for (index, _), name in ((m, "row"), (n, "column")) if index}
-        places = {position(index).name: place for index, place in places.items()}
+            operands[role] = self._matrix(slot, work.tensors[role], sides[factor_of(role)])
+
+        def placed(program: Elementwise, factor: str | None) -> Elementwise:
+            along = (
+                item for name, own in zip(AXES, sides[factor], strict=True) for item in places_along(name, own).items()
+            )
+            return program.substituted(self._positions | {position(index).name: place for index, place in along})
+
         fields: dict[str, Any] = {role: operands.get(role) for role in ("a", "b", "y", "addend")}
-        fields["epilogue"] = work.epilogue and work.epilogue.with_operands(operands).substituted(places)
+        for role, prologue in zip("ab", work.prologues, strict=True):
+            if prologue:
+                program = placed(prologue.with_operands(role, operands).program, role)
+                fields[role] = Computed.over(fields[role], Prologue(program, prologue.result))
+        fields["epilogue"] = work.epilogue and placed(work.epilogue.with_operands(operands), None)
         fields |= {name: getattr(work, name) for name in ("alpha", "beta", "conjugated", "scales")}
         return Plan(Product(work.label, **fields), link.tiling, self.g.arch)
 
-    def _matrix(self, slot: Slot, tensor: Tensor, *sides: tuple[str | None, int]) -> Matrix:
-        """Each side is an index and its extent."""
+    def _matrix(self, slot: Slot, tensor: Tensor, sides: tuple[dict[str, sympy.Expr], ...]) -> Matrix:
+        """Each side is its indices with their extents."""
         own = self._chain.inner_indices(tensor)
-        down, across = (1 + (own.index(i) if i in own else len(own) + n) for n, (i, _) in enumerate(sides))
-        shape, one = (exact(sides[0][1]), exact(sides[1][1])), sympy.S.One
-        return Matrix(*self._slots[slot], self._start(slot), (down, across), shape, (one, one))
+        strides, axes, folds = dict(zip(own, slot.strides, strict=True)), [], []
+        for number, side in enumerate(sides):
+            is_dimension = len(side) == 1 and side.keys() <= strides.keys()
+            axes.append(1 + (own.index(*side) if is_dimension else len(own) + number))
+            is_folded = len(side) > 1 and not strides.keys().isdisjoint(side)
+            folds.append(
+                coalesced((extent, strides.get(index, 0)) for index, extent in side.items()) if is_folded else ()
+            )
+        (rows, columns), one = (sympy.Mul(*side.values()) for side in sides), sympy.S.One
+        layout = (axes[0], axes[1]), (rows, columns), (one, one)
+        return Matrix(*self._slots[slot], self._start(slot), *layout, folds=(folds[0], folds[1]))

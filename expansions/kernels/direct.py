@@ -5,8 +5,7 @@ from sdfg_mma.expansions.accumulators.warp import WarpAccumulator
 from sdfg_mma.expansions.builder.device import DeviceBuilder
 from sdfg_mma.expansions.builder.host import HostBuilder
 from sdfg_mma.expansions.epilogue.scales import ApplyScales
-from sdfg_mma.expansions.epilogue.stores import DirectStore
-from sdfg_mma.expansions.kernels.parts import Workspace, consume, finisher_for, new_kernel, scheduler_for
+from sdfg_mma.expansions.kernels.parts import Workspace, consume, new_kernel, scheduler_for, store_directly
 from sdfg_mma.expansions.pipelines.direct import DirectPipeline
 from sdfg_mma.expansions.schedulers.work import Scheduler
 from sdfg_mma.planning.plan import Plan
@@ -25,13 +24,13 @@ def launch_without_product(host: HostBuilder, plan: Plan, workspace: Workspace) 
     scheduler.start(g)
     with scheduler.tiles(g) as work:
         accumulator.clear()
-        DirectStore(finisher_for(g, plan)).store(accumulator.result(), work)
+        store_directly(g, plan).store(accumulator.result(), work)
     g.launch(scheduler.clusters, plan.tiling.threads)
 
 
 def compute_directly(g: DeviceBuilder, plan: Plan, scheduler: Scheduler) -> None:
     pipeline = DirectPipeline(g, plan.window, plan.tiling.k_depth, plan.tiling.instruction.components)
-    epilogue = ApplyScales(g, plan, DirectStore(finisher_for(g, plan)))
+    epilogue = ApplyScales(g, plan, store_directly(g, plan))
     scheduler.start(g)
     consume(g, scheduler, pipeline, _accumulator(g, plan), epilogue)
 

@@ -15,12 +15,14 @@ from sdfg_mma.expansions.builder.host import HostBuilder
 from sdfg_mma.expansions.builder.kernel import KernelBuilder
 from sdfg_mma.expansions.epilogue.base import Epilogue
 from sdfg_mma.expansions.epilogue.finishing import Finisher
+from sdfg_mma.expansions.epilogue.half import halved
 from sdfg_mma.expansions.epilogue.split_k import Slices, StoreSlice
 from sdfg_mma.expansions.epilogue.stores import DirectStore, StagedStore, Subtile
 from sdfg_mma.expansions.pipelines.stage import Pipeline
 from sdfg_mma.expansions.pipelines.staging import Operand
 from sdfg_mma.expansions.pipelines.tma import share_shape
 from sdfg_mma.expansions.schedulers.grouped import GroupedScheduler, PickingScheduler
+from sdfg_mma.expansions.schedulers.half import HalfScheduler
 from sdfg_mma.expansions.schedulers.raster import RasterScheduler
 from sdfg_mma.expansions.schedulers.split_k import SplitKScheduler
 from sdfg_mma.expansions.schedulers.triangular import TriangularScheduler
@@ -68,7 +70,7 @@ def scheduler_for(plan: Plan, workspace: Workspace, *, persistent: bool = False)
     product, space, flag = plan.product, plan.space, workspace.fault_flag
     if product.groups:
         return GroupedScheduler(space, product.groups, flag)
-    whole = RasterScheduler(space, persistent=persistent)
+    whole = (HalfScheduler if space.half else RasterScheduler)(space, persistent=persistent)
     if (axis := product.sloped_axis) is not None and (triangle := triangle_of(product.operand("AB"[axis]))):
         whole = TriangularScheduler(space, axis, grows=triangle.lower == (axis == 0), persistent=persistent)
     scheduler: Scheduler = whole
@@ -84,10 +86,15 @@ def finisher_for(g: DeviceBuilder, plan: Plan) -> Finisher:
     return Finisher(g, plan.product, tiling.register_budget(plan.arch) - held)
 
 
+def store_directly(g: DeviceBuilder, plan: Plan) -> Epilogue:
+    return halved(finisher := finisher_for(g, plan), DirectStore(finisher))
+
+
 def store_by_threads(g: DeviceBuilder, plan: Plan, wave: Extent) -> Epilogue:
     """For a staged loop: through shared memory, unless its lines would be too short."""
     finisher, subtile = finisher_for(g, plan), Subtile.of(plan.tiling, plan.product)
-    return StagedStore(finisher, plan.tiling, subtile, wave) if subtile else DirectStore(finisher, wide=True)
+    store = StagedStore(finisher, plan.tiling, subtile, wave) if subtile else DirectStore(finisher, wide=True)
+    return halved(finisher, store)
 
 
 def or_slice(g: DeviceBuilder, workspace: Workspace, result_store: Callable[[], Epilogue]) -> Epilogue:

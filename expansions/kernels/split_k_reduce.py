@@ -9,12 +9,14 @@ from sdfg_mma.expansions.accumulators.scalar import summed_over_block
 from sdfg_mma.expansions.builder.host import HostBuilder
 from sdfg_mma.expansions.builder.kernel import KernelBuilder
 from sdfg_mma.expansions.epilogue.finishing import Finisher
+from sdfg_mma.expansions.epilogue.half import halved
 from sdfg_mma.expansions.epilogue.split_k import Slices
 from sdfg_mma.expansions.epilogue.stores import DirectStore
 from sdfg_mma.expansions.schedulers.raster import RasterScheduler
 from sdfg_mma.planning.split_k import slice_axis
 from sdfg_mma.planning.tile_space import TileSpace
 from sdfg_mma.product.elementwise import STRIP
+from sdfg_mma.product.matrix import Mask
 from sdfg_mma.product.product import Product
 
 _LINES, _WARPS, _LOADS_IN_FLIGHT = 4, 8, 4  # a tile is that many lines, each a warp wide
@@ -29,7 +31,8 @@ def launch_split_k_reduce(host: HostBuilder, arch: GpuArch, product: Product, sl
     addend = g.fragments_like("slice_sums", sums)
     extents = product.m, product.n, product.k
     scheduler = RasterScheduler(TileSpace(extents=extents, block_shape=sums.shape, batch=product.batch))
-    epilogue = DirectStore(Finisher(g, product, free_registers=arch.max_thread_registers))
+    finisher = Finisher(g, product, free_registers=arch.max_thread_registers)
+    epilogue, mask = halved(finisher, DirectStore(finisher)), product.half and Mask(product.half.lower, 0)
     wave = g.wave_of_thread()
 
     g.await_previous_kernel()
@@ -37,7 +40,7 @@ def launch_split_k_reduce(host: HostBuilder, arch: GpuArch, product: Product, sl
         g.zero(sums)
         with g.loop("k_slice", wave, slices.count, _WARPS, unroll=_LOADS_IN_FLIGHT) as number:
             unpadded = dataclasses.replace(slices.at(number), shape=product.result_shape)
-            g.load(addend, work.window(unpadded, (0, 0), sums.shape))
+            g.load(addend, dataclasses.replace(work, mask=mask).window(unpadded, (0, 0), sums.shape))
             g.add_into(sums, addend)
         with summed_over_block(g, sums, wave, _WARPS):
             epilogue.store(WaveTile(sums), work)

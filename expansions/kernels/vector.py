@@ -8,8 +8,7 @@ from sdfg_mma.expansions.accumulators.base import Accumulator, planes_of
 from sdfg_mma.expansions.accumulators.scalar import multiply_plainly, summed_over_block
 from sdfg_mma.expansions.builder.device import DeviceBuilder
 from sdfg_mma.expansions.builder.host import HostBuilder
-from sdfg_mma.expansions.epilogue.stores import DirectStore
-from sdfg_mma.expansions.kernels.parts import Workspace, finisher_for, new_kernel, or_slice, scheduler_for
+from sdfg_mma.expansions.kernels.parts import Workspace, new_kernel, or_slice, scheduler_for, store_directly
 from sdfg_mma.expansions.pipelines.prologue import load_operand
 from sdfg_mma.expansions.schedulers.work import WorkTile
 from sdfg_mma.graph.extents import Extent
@@ -22,7 +21,7 @@ def launch_vector(host: HostBuilder, plan: Plan, workspace: Workspace) -> None:
     in_vectors = [role for role in "AB" if _has_vectors(plan, role)]
     aligned = math.prod(host.aligned(role, one) for role in in_vectors for one in vector_sources(product.operand(role)))
     scheduler, accumulator = scheduler_for(plan, workspace), _SpanAccumulator(g, plan)
-    epilogue = or_slice(g, workspace, lambda: DirectStore(finisher_for(g, plan)))
+    epilogue = or_slice(g, workspace, lambda: store_directly(g, plan))
     wave, (rows, columns) = g.wave_of_thread(), tiling.wave_shape
 
     with scheduler.tiles(g) as work:

@@ -11,6 +11,7 @@ from sdfg_mma.expansions.accumulators.warpgroup import warpgroup_accumulator
 from sdfg_mma.expansions.builder.host import HostBuilder
 from sdfg_mma.expansions.builder.kernel import KernelBuilder
 from sdfg_mma.expansions.epilogue.base import Epilogue
+from sdfg_mma.expansions.epilogue.half import halved
 from sdfg_mma.expansions.epilogue.scales import ApplyScales
 from sdfg_mma.expansions.epilogue.split_k import SumInCluster
 from sdfg_mma.expansions.epilogue.stores import Subtile, TmaStore
@@ -99,7 +100,8 @@ def _result_store(g: KernelBuilder, plan: Plan, wave: Extent) -> Epilogue:
     tensor_map = g.host.encode_tensor_map("Y", y, subtile.shape, subtile.swizzle)
     g.prefetch("Y", tensor_map)
     is_aligned = g.host.aligned("Y", y, whole_vectors=True)
-    return TmaStore(finisher_for(g, plan), plan.tiling, subtile, wave, tensor_map, is_aligned)
+    finisher = finisher_for(g, plan)
+    return halved(finisher, TmaStore(finisher, plan.tiling, subtile, wave, tensor_map, is_aligned))
 
 
 def _tma_may_store(plan: Plan) -> bool:

@@ -13,7 +13,7 @@ from sdfg_mma.graph.extents import Extent
 from sdfg_mma.planning.tile_space import TileSpace
 from sdfg_mma.product.matrix import Pair
 
-_GROUP_ROWS = 2048  # blocks that run together then cover a near square of the result, whose operands fit in L2
+GROUP_ROWS = 2048  # blocks that run together then cover a near square of the result, whose operands fit in L2
 
 
 class RasterScheduler:
@@ -46,14 +46,14 @@ class RasterScheduler:
     def tile(self, g: DeviceBuilder, number: Extent) -> WorkTile:
         space = self.space
         if space.batch:
-            tiles_in_matrix = sympy.Mul(*space.grid)
+            tiles_in_matrix = space.tiles_in_matrix
             g.select(space.batch, int_floor(number, tiles_in_matrix))
             number = g.let("in_matrix", CMod(number, tiles_in_matrix))
         return self.in_matrix(g, number)
 
     def in_matrix(self, g: DeviceBuilder, number: Extent) -> WorkTile:
         rows, columns = self.space.cluster_shape
-        tile_m, tile_n = rasterized(g, number, self.space.grid, max(1, _GROUP_ROWS // rows))
+        tile_m, tile_n = rasterized(g, number, self.space.grid, max(1, GROUP_ROWS // rows))
         return self.at(g, (rows * tile_m, columns * tile_n))
 
     def at(self, g: DeviceBuilder, origin: Pair) -> WorkTile:

@@ -9,7 +9,7 @@ import sympy
 
 from sdfg_mma.expansions.builder.device import DeviceBuilder
 from sdfg_mma.graph.extents import Extent
-from sdfg_mma.product.matrix import Clips, Matrix, Pair
+from sdfg_mma.product.matrix import Clips, Mask, Matrix, Pair
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,7 @@ class WorkTile:
     may_be_empty: bool = False  # whether it may have no K block
     slice: Extent = 0  # of split-K
     row_limit: Extent | None = None  # where its rows end, if before the result's do
+    mask: Mask | None = None  # the part of the result that it may touch
 
     @property
     def origin(self) -> Pair:
@@ -33,7 +34,10 @@ class WorkTile:
         """A part of this tile, in the result or in a matrix of its shape."""
         if self.row_limit is not None:
             matrix = dataclasses.replace(matrix, shape=(sympy.sympify(self.row_limit), matrix.shape[1]))
-        return matrix.window((self.row + offset[0], self.column + offset[1]), shape, self.clips)
+        corner = self.row + offset[0], self.column + offset[1]
+        if self.mask:
+            return dataclasses.replace(matrix.window(corner, shape, (True, True)), mask=self.mask.at(corner))
+        return matrix.window(corner, shape, self.clips)
 
 
 class Scheduler(Protocol):

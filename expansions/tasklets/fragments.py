@@ -5,12 +5,13 @@ from collections.abc import Mapping
 import sympy
 from dace.symbolic import CMod, int_floor
 
+from sdfg_mma.codegen.guards import is_straight
 from sdfg_mma.expansions.builder.device import DeviceBuilder
-from sdfg_mma.expansions.tasklets.steps import Place, append_steps, is_straight
+from sdfg_mma.expansions.tasklets.steps import Place, append_steps
 from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes.fragments import Fragments
 from sdfg_mma.product.elementwise import Elementwise, position
-from sdfg_mma.product.matrix import Pair
+from sdfg_mma.product.matrix import Mask, Pair
 
 
 def run_steps(
@@ -22,7 +23,7 @@ def run_steps(
     origin: Pair,
     limits: Pair,
     *,
-    always_masked: bool = False,
+    mask: Mask | None = None,
 ) -> None:
     """Fragments are given by the number of their value. They start at `origin` in a matrix that ends at `limits`.
 
@@ -30,7 +31,7 @@ def run_steps(
     """
     like = next(iter(results.values()))
     layout, across = like.instruction.layout(like.role), like.grid[1]
-    is_masked = always_masked or not all(map(is_straight, program.steps))
+    is_masked = not all(map(is_straight, program.steps))
 
     def place_of(number: Extent) -> Place:
         fragment = int_floor(number, layout.values)
@@ -38,6 +39,7 @@ def run_steps(
         own = layout.repeated(*like.grid).position(CMod(g.thread, layout.threads), number)
         row, column = origin[0] + own[0], origin[1] + own[1]
         is_inside = sympy.And(row < limits[0], column < limits[1]) if is_masked else sympy.true
+        is_inside &= mask.keeps(row, column) if is_masked and mask else sympy.true
         positions = {position("row").name: row, position("column").name: column}
         return Place(dict.fromkeys((*held, *results), index), positions, is_inside)
 

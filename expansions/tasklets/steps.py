@@ -1,6 +1,5 @@
 """The user's own tasklets, run on each value that a thread holds."""
 
-import ast
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ import sympy
 from dace import data, nodes, subsets
 from dace.sdfg.replace import replace_properties_dict
 
-from sdfg_mma.codegen.guards import is_guard_code
 from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.expansions.builder.graph import Argument, GraphBuilder
 from sdfg_mma.graph.edits import point
@@ -39,14 +37,6 @@ def append_steps(
 ) -> None:
     """`operands` are what is read and what is written, by the number of its value. A thread has `count` places."""
     _StepsBuilder(g, label, types, *operands).nest(steps, count, place_of)
-
-
-def is_straight(step: Step) -> bool:
-    """Whether it does no harm on values that the program never has."""
-    if step.language != dace.Language.Python.name or is_guard_code(step.code):
-        return False
-    risky = ast.While | ast.For | ast.Assert | ast.Subscript
-    return not any(isinstance(node, risky) for node in ast.walk(ast.parse(step.code)))
 
 
 class _StepsBuilder(GraphBuilder):

@@ -1,4 +1,4 @@
-"""Teaching DaCe's Python frontend to turn a call of `trmm`, `symm` or `symv` into its library node."""
+"""Teaching DaCe's Python frontend to turn a call of a structured product into its library node."""
 
 import inspect
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from dace.frontend.python.common import StringLiteral
 from sdfg_mma.arch.types import common_type
 from sdfg_mma.blas import functions
 from sdfg_mma.errors import MmaError
-from sdfg_mma.product.structured import StructuredProduct, Symm, Symv, Trmm
+from sdfg_mma.product.structured import StructuredProduct, Symm, Symv, Syrk, Trmm
 
 
 def _register(function: Callable[..., None], kind: type[StructuredProduct]) -> None:
@@ -23,10 +23,11 @@ def _register(function: Callable[..., None], kind: type[StructuredProduct]) -> N
             given = inspect.signature(function).bind(*arguments, **named).arguments
         except TypeError as error:
             raise MmaError(f"{name}: {error}; see its signature.") from None
-        a, b, c = operands = [given.pop(key) for key in list(given)[:3]]
+        operands = [given.pop(key) for key in list(given)[: 2 if kind is Syrk else 3]]
+        a, b, c = operands[0], *operands[-2:]
         if not all(isinstance(one, str) and isinstance(sdfg.arrays.get(one), data.Array) for one in operands):
             raise MmaError(
-                f"{name}: an operand is no array; pass three. DaCe takes a slice of one element for a number."
+                f"{name}: an operand is no array; pass arrays. DaCe takes a slice of one element for a number."
             )
         _check_is_no_copy(visitor, sdfg, name, c)
         for factor in sorted(given.keys() & {"alpha", "beta"}):
@@ -56,7 +57,7 @@ def _check_is_no_copy(visitor: Any, sdfg: dace.SDFG, name: str, result: str) -> 
 def _unsqueezed(sdfg: dace.SDFG, node: StructuredProduct, name: str) -> str:
     """DaCe makes a vector of a slice that is one column wide or one row high."""
     desc, order = sdfg.arrays[name], 1 if node.is_left else -1
-    if len(desc.shape) != 1 or isinstance(node, Symv):
+    if len(desc.shape) != 1 or isinstance(node, Symv | Syrk):
         return name
     shape, strides = (*desc.shape, 1)[::order], (*desc.strides, 1)[::order]
     return str(sdfg.add_view(f"{name}_matrix", shape, desc.dtype, desc.storage, strides=strides, find_new_name=True)[0])
@@ -70,7 +71,9 @@ def _connect(state: dace.SDFGState, node: StructuredProduct, operands: list[tupl
         if seen_as != name:
             state.add_edge(state.add_read(name), None, access, "views", whole(name))
     name, seen_as = operands[-1]
-    state.add_edge(node, "_c", access := state.add_write(seen_as), None, whole(seen_as))
+    state.add_edge(node, "_c", access := state.add_write(seen_as), None, whole(seen_as)).data.dynamic = isinstance(
+        node, Syrk
+    )
     if seen_as != name:
         state.add_edge(access, "views", state.add_write(name), None, whole(name))
 
@@ -93,3 +96,4 @@ def _as_symbol(visitor: Any, sdfg: dace.SDFG, name: str, factor: Any) -> Any:
 _register(functions.trmm, Trmm)
 _register(functions.symm, Symm)
 _register(functions.symv, Symv)
+_register(functions.syrk, Syrk)

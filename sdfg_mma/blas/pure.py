@@ -16,9 +16,9 @@ from sdfg_mma.graph.edits import as_argument
 from sdfg_mma.graph.extents import provably_equal
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.product.contraction import Contraction
-from sdfg_mma.product.forms import SQUARE
+from sdfg_mma.product.forms import OTHER_SQUARE, SQUARE
 from sdfg_mma.product.reading import read_contraction
-from sdfg_mma.product.structured import StructuredProduct, Symm, Symv, Trmm
+from sdfg_mma.product.structured import StructuredProduct, Symm, Symv, Syrk, Trmm
 from sdfg_mma.product.tensor import Tensor
 
 
@@ -47,24 +47,43 @@ class _ExpandPure(ExpandTransformation):
 
         maps = _Maps(body, work)
         maps.add("zero", sums.own_indices, {}, f"_to = {_cast(sums, '0')}", sums)
-        _add_products(maps, node, *((a, b) if node.is_left else (b, a)), sums)
+        if isinstance(node, Syrk):
+            _add_all_products(maps, a, b, sums)
+        else:
+            _add_products(maps, node, *((a, b) if node.is_left else (b, a)), sums)
         total, inputs = f"{_factor(sums, work.alpha)} * _sum" if work.alpha != 1 else "_sum", {"_sum": sums}
         if work.addend:
             beta, inputs["_old"] = _factor(sums, work.beta), y
             added = f"{total} + {beta} * {_cast(sums, '_old')}"
             total = added if work.beta.is_number else f"({total}) if {beta} == {_cast(sums, '0')} else ({added})"
-        maps.add("store", sums.own_indices, inputs, f"_to = {_cast(y, total)}", y)
+        code = f"_to = {_cast(y, total)}"
+        if work.half:
+            row, column = maps.variables[SQUARE], maps.variables[OTHER_SQUARE]
+            inputs["_old"], code = y, f"{code} if {row} {'>=' if work.half.lower else '<='} {column} else _old"
+        maps.add("store", sums.own_indices, inputs, code, y)
         return body
 
 
 def _check_extents(work: Contraction) -> None:
-    pairs = [(work.extents[SQUARE], work.extents["k"])]
+    pairs = [(work.extents[SQUARE], work.extents[OTHER_SQUARE if work.half else "k"])]
     pairs += [(one.extent(index), work.extents[index]) for one in work.tensors.values() for index in one.own_indices]
     for own, other in pairs:
         if not provably_equal(own, other):
             raise MmaError(
                 f"{work.label}: the extents {own} and {other} must be equal, and its matrix square; use one symbol."
             )
+
+
+def _add_all_products(maps: "_Maps", a: Tensor, b: Tensor, sums: Tensor) -> None:
+    work = maps.work
+    left, right = (
+        _cast(sums, f"conj({name})" if conjugates and is_complex(a.dtype) else name)
+        for name, conjugates in zip(("_left", "_right"), work.conjugated, strict=True)
+    )
+    value, row, column = f"{left} * {right}", maps.variables[SQUARE], maps.variables[OTHER_SQUARE]
+    if any(work.conjugated) and is_complex(sums.dtype):
+        value = f"{_cast(sums, f'real({value})')} if {row} == {column} else {value}"
+    maps.add("product", sums.own_indices, {"_left": a, "_right": b}, f"_to = {value}", sums, (0, work.extents["k"] - 1))
 
 
 def _add_products(maps: "_Maps", node: StructuredProduct, square: Tensor, other: Tensor, sums: Tensor) -> None:
@@ -129,5 +148,5 @@ def _factor(like: Tensor, value: sympy.Expr) -> str:
     return _cast(like, widest_factor(value, like.dtype, cpp=False))
 
 
-for _kind in (Trmm, Symm, Symv):
+for _kind in (Trmm, Symm, Symv, Syrk):
     dace.library.register_expansion(_kind, "pure")(type(f"Expand{_kind.__name__}Pure", (_ExpandPure,), {}))

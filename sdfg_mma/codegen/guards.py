@@ -13,6 +13,7 @@ from dace.properties import CodeBlock
 from sdfg_mma.codegen.environments import MmaHost
 from sdfg_mma.codegen.labels import as_message
 from sdfg_mma.graph.scopes import in_kernel
+from sdfg_mma.product.elementwise import Step
 
 _REQUIRE = "sdfg_mma_require("
 
@@ -42,6 +43,14 @@ def guard_code(holds: str, complaint: str) -> str:
 
 def is_guard_code(code: str) -> bool:
     return code.startswith(_REQUIRE)
+
+
+def is_straight(step: Step) -> bool:
+    """Whether it does no harm on values that the program never has."""
+    if step.language != dace.Language.Python.name or is_guard_code(step.code):
+        return False
+    risky = ast.While | ast.For | ast.Assert | ast.Subscript
+    return not any(isinstance(node, risky) for node in ast.walk(ast.parse(step.code)))
 
 
 def is_guard(node: Any) -> bool:

@@ -1,23 +1,20 @@
 """Replacing a map or a loop over products by one chain, or by one batched product for each."""
 
-import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import dace
 from dace import data, nodes
-from dace.sdfg.state import AbstractControlFlowRegion, LoopRegion
+from dace.sdfg.state import LoopRegion
 
 from sdfg_mma.arch.gpus import GpuArch
-from sdfg_mma.codegen.labels import as_identifier
 from sdfg_mma.errors import MmaError
-from sdfg_mma.fusion.contractions import replace_map
+from sdfg_mma.fusion.insertion import replace_loop_by_state, replace_map, symbols_set_in
 from sdfg_mma.fusion.prologues import REORDERS
 from sdfg_mma.fusion.scope import Scope, Unfusable
-from sdfg_mma.fusion.states import replace_block
 from sdfg_mma.graph.edits import run_in_turn
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.planning.chains import plan_chain
@@ -57,6 +54,8 @@ class Batching:
 
     def __post_init__(self) -> None:
         picks_result = any(index in self.chain.picks for result in self.chain.outputs for index in result.indices)
+        if self.chain.controls and not self.as_one_kernel:
+            raise Unfusable(self.remark or "its matrices are too large for one kernel")
         if picks_result and not self.as_one_kernel:
             raise Unfusable(self.remark or "only a chain picks its result by an index array")
         for link, result in itertools.product(self.chain.links, self.chain.outputs):
@@ -113,7 +112,10 @@ class Batching:
         if self.as_one_kernel:
             written = new_accesses([result for link in links for result in link.results], is_last=True)
             picks = {index: read(tensor) for index, tensor in chain.picks.items()}
-            whole = dataclasses.replace(chain, links=tuple(connected(link, written) for link in links), picks=picks)
+            controls = tuple(control.mapped(read) for control in chain.controls)
+            whole = dataclasses.replace(
+                chain, links=tuple(connected(link, written) for link in links), picks=picks, controls=controls
+            )
             added.append(ProductChain.add(state, whole))
         else:
             links = list(map(_with_batched_temporaries(state.sdfg, chain), links))
@@ -141,27 +143,6 @@ def _with_batched_temporaries(sdfg: dace.SDFG, chain: Chain) -> Callable[[Contra
         return Tensor.of(*containers[tensor.name], (*chain.batch_indices, *tensor.indices))
 
     return lambda link: link.mapped(batched)
-
-
-@contextlib.contextmanager
-def replace_loop_by_state(loop: LoopRegion, uses: Uses, suffix: str) -> Iterator[dace.SDFGState]:
-    """What only the loop has named goes once the state has been filled."""
-    region, sdfg = loop.parent_graph, loop.sdfg
-    state = region.add_state(as_identifier(f"{loop.label}_{suffix}"), is_start_block=region.start_block is loop)
-    for edge in region.in_edges(loop):
-        region.add_edge(edge.src, state, edge.data)
-    replace_block(loop, state)
-    yield state
-    uses.release([access for inner in loop.states() for access in inner.data_nodes()])
-    for name in symbols_set_in(loop) & sdfg.symbols.keys() - symbols_set_in(sdfg):
-        sdfg.remove_symbol(name)
-
-
-def symbols_set_in(region: AbstractControlFlowRegion) -> set[str]:
-    loops = (one for one in region.all_control_flow_regions() if isinstance(one, LoopRegion))
-    return {loop.loop_variable for loop in loops} | {
-        n for e in region.all_interstate_edges() for n in e.data.assignments
-    }
 
 
 def check_nothing_leaks(loop: LoopRegion, free_symbols: Callable[[Any], set[str]]) -> None:

@@ -17,9 +17,11 @@ from sdfg_mma.arch.types import is_integer
 from sdfg_mma.codegen.guards import is_guard_of, wrapped
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.groups import Grouping, RowSlice
+from sdfg_mma.fusion.merging import try_merging
 from sdfg_mma.fusion.neighbours import fuse_neighbours
+from sdfg_mma.fusion.operands import compute_operands
 from sdfg_mma.fusion.scope import Axis, Scope, Unfusable, over_iterations
-from sdfg_mma.fusion.statements import ProductStatement
+from sdfg_mma.fusion.statements import MapStatement, ProductStatement
 from sdfg_mma.fusion.straightening import straightened_graph, straightened_loop
 from sdfg_mma.graph.extents import canonical, exact, forwards, provably_equal, substitute, symbols_of
 from sdfg_mma.graph.scopes import is_view
@@ -54,7 +56,7 @@ def chain_of_map(inside: Scope) -> Chain:
     if isinstance(first, nodes.NestedSDFG) and not others:
         body = _read_nested(inside, first)
     else:
-        body = _Body(_links(inside, set(inside.axes)))
+        body = _Body(links_of(inside, set(inside.axes)))
         body.temporaries = _confined(body, inside.uses, inside.children)
     return _over_iterations(body, inside.axes)
 
@@ -78,9 +80,10 @@ def axes_of_loop(loop: LoopRegion, uses: Uses) -> dict[str, Axis]:
     start, last, step = map(exact, bounds)
     if not step.is_Integer or (step > 0) != ("<" in loop.loop_condition.as_string):
         raise Unfusable("it is no plain counting loop")
-    if step < 0:
+    if is_backwards := bool(step < 0):
         start, last, step = forwards(start, last, step)
-    axes = {loop.loop_variable: Axis(start, last, step, uses.sdfg.symbols.get(loop.loop_variable, dace.int64))}
+    dtype = uses.sdfg.symbols.get(loop.loop_variable, dace.int64)
+    axes = {loop.loop_variable: Axis(start, last, step, dtype, is_backwards)}
     changing = {loop.loop_variable, *(name for edge in loop.edges() for name in edge.data.assignments)}
     if any(
         name in changing or (name in uses.sdfg.arrays and uses.is_written(name)) for name in symbols_of([start, last])
@@ -89,10 +92,16 @@ def axes_of_loop(loop: LoopRegion, uses: Uses) -> dict[str, Axis]:
     return axes
 
 
-def _links(scope: Scope, varying: set[str], picks: Collection[str] = ()) -> list[Contraction]:
+def links_of(scope: Scope, varying: set[str], picks: Collection[str] = ()) -> list[Contraction]:
     """Nothing but products may be left of the scope once they have taken in their neighbours."""
     flow = Flow(scope, varying)
     fuse_neighbours(flow)
+    for consumer in sorted((one for one in flow.graph if isinstance(one, MapStatement)), key=flow.depth):
+        for producer in filter(None, [flow.producer_of(source, consumer) for source in consumer.sources]):
+            if producer in flow.graph:
+                try_merging(flow, producer, consumer)
+    for product in flow.products:
+        compute_operands(flow, product)
     refusals = [refusal for product in flow.products for refusal in product.refusals.values()]
     for node in flow.graph if flow.products else scope.children:
         if is_guard_of(node, picks):  # a chain checks what it picks
@@ -122,7 +131,7 @@ def _read_region(
         edges = region.out_edges(block)
         if not isinstance(block, dace.SDFGState) or len(edges) > 1 or not all(e.data.is_unconditional() for e in edges):
             raise Unfusable("its body branches or loops")
-        links = _links(Scope(block, uses, is_body=True, arguments=arguments), varying | set(assigned), body.picks)
+        links = links_of(Scope(block, uses, is_body=True, arguments=arguments), varying | set(assigned), body.picks)
         body.links += [link.substituted(values) for link in links]
         accesses |= set(block.data_nodes())
         pending = set(assigned) - values.keys() - body.picks.keys()
@@ -166,23 +175,30 @@ def _read_nested(inside: Scope, node: nodes.NestedSDFG) -> _Body:
     def outer(tensor: Tensor) -> Tensor:
         if tensor.name in body.temporaries:
             return dataclasses.replace(tensor, name=f"{tensor.name}.", root=(graph, tensor.name))
-        if tensor.name not in edges:
-            raise Unfusable(f"its body keeps {tensor.name} between iterations")
-        whole = inside.tensor_on(edges[tensor.name])
-        sizes = zip((*tensor.desc.shape, *tensor.desc.strides), (*whole.desc.shape, *whole.desc.strides), strict=False)
-        alike = len(tensor.ranges) == len(whole.ranges) and all(
-            provably_equal(substitute(a, mapping), b) for a, b in sizes
-        )
-        if not alike or tensor.dtype != whole.dtype or whole.access in inside.children:
+        if (whole := outer_tensor(inside, node, tensor)).access in inside.children:
             raise Unfusable(f"its body sees {whole.name} in another shape")
-        return dataclasses.replace(whole, ranges=tensor.ranges, indices=tensor.indices)
+        return whole
 
     return dataclasses.replace(body.mapped(outer), temporaries={f"{name}." for name in body.temporaries})
 
 
+def outer_tensor(scope: Scope, node: nodes.NestedSDFG, tensor: Tensor) -> Tensor:
+    """A nested graph's tensor, whose sizes are in the outer symbols already, in the container that was passed in."""
+    if (edge := next(iter(scope.state.edges_by_connector(node, tensor.name)), None)) is None:
+        raise Unfusable(f"its body keeps {tensor.name} between iterations")
+    whole, mapping = scope.tensor_on(edge), {name: exact(value) for name, value in node.symbol_mapping.items()}
+    sizes = zip((*tensor.desc.shape, *tensor.desc.strides), (*whole.desc.shape, *whole.desc.strides), strict=False)
+    alike = len(tensor.ranges) == len(whole.ranges) and all(provably_equal(substitute(a, mapping), b) for a, b in sizes)
+    if not alike or tensor.dtype != whole.dtype:
+        raise Unfusable(f"its body sees {whole.name} in another shape")
+    return dataclasses.replace(
+        whole, ranges=tensor.ranges, indices=tensor.indices, affine=tensor.affine, late=tensor.late
+    )
+
+
 def _over_iterations(body: _Body, axes: dict[str, Axis]) -> Chain:
     if (rows := RowSlice.find(body.links, body.picks)) is None:
-        _check_independent(chain := _lifted(body, axes))
+        check_independent(chain := _lifted(body, axes))
         return chain
     grouping = Grouping(rows, body.links, body.picks, body.temporaries, axes)
     row_indices = [grouping.row_index(link) for link in body.links]
@@ -229,7 +245,7 @@ def _lifted(body: _Body, axes: dict[str, Axis]) -> Chain:
     }
     lifted_body, links = body.mapped(lifted), []
     for link in lifted_body.links:
-        links.append(link := dataclasses.replace(link, epilogue=link.epilogue and link.epilogue.substituted(places)))
+        links.append(link := link.with_programs(lambda program: program.substituted(places)))
         if link.symbols.keys() & changing:
             raise Unfusable("a factor changes between iterations")
     picks = {picked[name]: tensor for name, tensor in lifted_body.picks.items()}
@@ -238,7 +254,7 @@ def _lifted(body: _Body, axes: dict[str, Axis]) -> Chain:
     chain = Chain(tuple(links), tuple(indices.values()), picks, frozenset(body.temporaries))
     if not chain.outputs:
         raise Unfusable("it has no result")
-    _check_temporaries(chain)
+    check_temporaries(chain)
     return chain
 
 
@@ -246,7 +262,7 @@ def _is_picked(start: sympy.Expr, name: str, extent: Any) -> bool:
     return canonical(start) in (canonical(name), canonical(wrapped(dace.symbol(name), exact(extent))))
 
 
-def _check_temporaries(chain: Chain) -> None:
+def check_temporaries(chain: Chain) -> None:
     """Each is used as a whole, and written before it is read."""
     written: dict[str, tuple] = {}
     for link in chain.links:
@@ -258,7 +274,7 @@ def _check_temporaries(chain: Chain) -> None:
                     raise Unfusable(f"it uses {tensor.name.rstrip('.')} in parts, or from an earlier iteration")
 
 
-def _check_independent(chain: Chain) -> None:
+def check_independent(chain: Chain) -> None:
     """Whatever touches a result does so in the one iteration that writes it."""
     tensors = [*chain.picks.values(), *(tensor for link in chain.links for tensor in link.tensors.values())]
     outer = [tensor for tensor in tensors if tensor.name not in chain.temporaries]

@@ -1,97 +1,205 @@
-"""Recognizing a map that adds up products of its operands' elements."""
+"""Recognizing the products in a nest of loops and maps, in a fused map, or in an einsum of many operands."""
 
 import dataclasses
-import string
+import itertools
+from collections.abc import Iterator
 
 import dace
 import sympy
-from dace import nodes
+from dace import data, nodes
 from dace.libraries import blas
+from dace.sdfg.state import LoopRegion
+from dace.symbolic import equal_valued
 
-from sdfg_mma.arch.types import common_type, is_integer
+from sdfg_mma.arch.types import common_type
 from sdfg_mma.errors import MmaError
+from sdfg_mma.fusion.assignments import Assignment, without_reduction
+from sdfg_mma.fusion.factoring import Factoring, as_nest
+from sdfg_mma.fusion.insertion import Work, adds_with_others, replace_loop, replace_node, tensors_of
+from sdfg_mma.fusion.loop_nests import NestReader, is_flat
 from sdfg_mma.fusion.maps import read_map
-from sdfg_mma.fusion.monomials import Monomial, monomial_of
-from sdfg_mma.fusion.prologues import REORDERS
+from sdfg_mma.fusion.monomials import Monomial, is_zeroing
+from sdfg_mma.fusion.placement import Placement
+from sdfg_mma.fusion.polynomials import is_temporary
 from sdfg_mma.fusion.scope import Scope, Unfusable
-from sdfg_mma.fusion.statements import MapStatement
+from sdfg_mma.fusion.statements import check_nest
 from sdfg_mma.fusion.states import next_state
-from sdfg_mma.graph.extents import symbols_of
-from sdfg_mma.graph.scopes import root_of_access
+from sdfg_mma.fusion.sweeps import never_negative
+from sdfg_mma.graph.extents import exact
+from sdfg_mma.graph.scopes import loops_around, root_of_access
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.product.contraction import Contraction
-from sdfg_mma.product.fused import FusedProduct
-from sdfg_mma.product.overlap import may_overlap
+from sdfg_mma.product.elementwise import Elementwise
+from sdfg_mma.product.flattening import matrix_indices
+from sdfg_mma.product.fused import FusedMap
+from sdfg_mma.product.nest import Nest
+from sdfg_mma.product.notation import einsum_words
+from sdfg_mma.product.reading import is_ours, read_nest
 from sdfg_mma.product.tensor import Tensor
+
+_FEW_PASSES = 8  # for each of which a temporary may get room
 
 
 @dataclasses.dataclass(frozen=True)
 class Recognition:
-    """A decision to replace a map by a product node."""
+    """A decision to replace something by products, and by fused maps for the rest. Deciding raises an MmaError."""
 
-    scope: Scope
-    statement: MapStatement
-    term: Monomial
-    before: Tensor  # what the result held
+    works: list[Work]
 
     @classmethod
-    def decide(cls, scope: Scope, entry: nodes.MapEntry) -> "Recognition":
-        """Raises an MmaError unless the map is a contraction."""
-        if not any(edge.data.wcr for edge in scope.state.out_edges(scope.exit_of(entry))):
+    def of_loop(cls, loop: LoopRegion, uses: Uses, placement: Placement) -> "Recognition":
+        reader, scope = NestReader(placement.is_ours), Scope(next(iter(loop.states())), uses)
+        works = _works(reader, reader.loop(loop, uses), scope, placement)
+        # Passes that step through the vectors are better dealt out to threads than launched one by one.
+        is_within = any(outer.loop_variable in loop.free_symbols for outer in loops_around(loop))
+        if is_within and not any(all(matrix_indices(one)) for one in works if isinstance(one, Contraction)):
+            raise Unfusable("it is one of many products with a vector")
+        return cls(works)
+
+    @classmethod
+    def of_map(cls, scope: Scope, entry: nodes.MapEntry, placement: Placement | None = None) -> "Recognition":
+        state, is_plain = scope.state, is_flat(scope.inside(entry))
+        sums = [edge.dst for edge in state.out_edges(scope.exit_of(entry)) if edge.data.wcr]
+        if is_plain and not sums:
             raise Unfusable("it adds to nothing")
-        statement = read_map(scope, entry)
-        if len(statement.results) != 1 or statement.sums != {0: "sum"}:
-            raise Unfusable("it does more than add to one array")
-        term, (result,) = monomial_of(statement.program, scope), statement.results
-        _check_indices(statement, term.tensors, result)
-        _check_types(term, result)
-        if any(may_overlap(tensor, result) for tensor in term.tensors):
-            raise Unfusable(f"it reads {result.name} while it adds to that")
-        if term.tensors[2:] and symbols_of([term.factor]).keys() & scope.state.sdfg.arrays.keys():
-            raise Unfusable("three or more operands take no scalar argument as a factor")
-        if term.tensors[2:] and any(term.conjugated):
-            raise Unfusable("it conjugates one of three or more operands")
-        return cls(scope, statement, term, scope.read_again(result))
+        for access in sums:
+            if not isinstance(access, nodes.AccessNode) or (
+                state.in_degree(access) > 1 and not adds_with_others(state, access)
+            ):
+                raise Unfusable(f"it adds to {access.label}, which has other writers")
+        reader = NestReader(placement.is_ours) if placement and not is_plain else NestReader()
+        return cls(_works(reader, reader.map(scope.general(), entry), scope, placement, takes_any_vector=is_plain))
 
-    def apply(self) -> nodes.Node:
-        state, uses, old = self.scope.state, self.scope.uses, self.statement.nodes
-        adds = not _remove_zeroing(state, uses, self.statement.results[0])
-        node = self._add_product(adds) if len(self.term.tensors) == 2 else self._add_einsum(adds)
-        replace_map(self.scope, old, node, node)
-        uses.note(state, [access for access in state.predecessors(node) if isinstance(access, nodes.AccessNode)])
-        return node
+    @classmethod
+    def of_fused_map(cls, scope: Scope, node: FusedMap) -> "Recognition":
+        rest, works, names = read_nest(scope.state, node), list[Work](), _names()
+        refusal, is_alone = Unfusable("it is no matrix product"), _is_lone_sum(rest)
+        for step in [one for one in rest.program.reductions if one.code == "sum" and not rest.stages[one.source]]:
+            total, others = without_reduction(rest, step.target, names)
+            try:
+                found = Factoring(scope.argument_for, names).products(
+                    dataclasses.replace(total, debuginfo=rest.debuginfo)
+                )
+                if not (is_alone or all(all(matrix_indices(one)) for one in found if isinstance(one, Contraction))):
+                    raise Unfusable("it reads its matrix once, beside other work")
+            except Unfusable as reason:
+                refusal = reason
+            else:
+                works, rest = works + found, others
+        if not works:
+            raise refusal
+        fused = tuple(name for name in rest.fused if name != "sum") if not rest.program.reductions else rest.fused
+        return cls([*works, dataclasses.replace(rest, fused=fused[-1:] if rest.program.steps else ("copy",))])
 
-    def _add_product(self, adds: bool) -> nodes.Node:
-        (result,), (a, b), (left, right) = self.statement.results, self.term.tensors, self.term.conjugated
-        if len(result.own_indices) > 1 and result.own_indices[-1] not in b.indices:
-            a, b, left, right = b, a, right, left  # so that the result is row-major
-        factors, sums = (sympy.S.One, sympy.Integer(adds)), common_type(a.dtype, b.dtype, result.dtype)
-        addend, debuginfo = self.before if adds else None, self.statement.nodes[0].debuginfo
-        work = Contraction(
-            self.statement.label, a, b, result, addend, *factors, sums, debuginfo, {}, conjugated=(left, right)
+    @classmethod
+    def of_einsum(cls, scope: Scope, node: blas.Einsum) -> "Recognition":
+        state, (words, output) = scope.state, einsum_words(node.einsum_str)
+        edges = [*sorted(state.in_edges(node), key=lambda edge: edge.dst_conn or ""), *state.out_edges(node)]
+        is_plain = (
+            is_ours(node)
+            and equal_valued(node.alpha, 1)
+            and equal_valued(node.beta, 0)
+            and len(edges) == len(words) + 1
         )
-        if left and right:
-            work = dataclasses.replace(work, alpha=self.term.factor)
-        else:  # on an operand that is not conjugated
-            scales = self.term.factor, sympy.S.One
-            work = dataclasses.replace(work, scales=scales[::-1] if left else scales)
-        return FusedProduct.add(self.scope.state, work.noting("contraction", remark=REORDERS))
+        if not is_plain or any(edge.data.wcr or edge.data.is_empty() for edge in edges):
+            raise Unfusable("it scales or adds, or has an implementation of its own")
+        tensors, extents = list[Tensor](), dict[str, sympy.Expr]()
+        for tensor, word in zip(map(scope.tensor_on, edges), [*words, output], strict=True):
+            lengths = zip(word, tensor.lengths, strict=False)
+            if len(word) != len(tensor.ranges) or any(n == 1 or extents.setdefault(i, n) != n for i, n in lengths):
+                raise Unfusable("it broadcasts, or its extents may differ")
+            tensors.append(scope.past_views(dataclasses.replace(tensor, indices=tuple(word))))
+        *operands, result = tensors
+        if any(isinstance(one.desc, data.View) for one in tensors) or result.dtype != common_type(
+            *(one.dtype for one in tensors)
+        ):
+            raise Unfusable("it goes through a view, or rounds")
+        assignment = Assignment(node.label, Elementwise.storing(result), extents, debuginfo=node.debuginfo)
+        term = Monomial(tensors=tuple(operands), conjugated=(False,) * len(operands))
+        return cls(list(Factoring(scope.argument_for, _names()).in_pairs(assignment, term)))
 
-    def _add_einsum(self, adds: bool) -> nodes.Node:
-        state, (result,), node = self.scope.state, self.statement.results, blas.Einsum(self.statement.label)
-        letters = dict(zip(self.statement.extents, string.ascii_letters, strict=False))
-        *words, last = ("".join(letters[i] for i in tensor.indices if i) for tensor in (*self.term.tensors, result))
-        node.einsum_str, node.alpha, node.beta = f"{','.join(words)}->{last}", self.term.factor, int(adds)
-        for letter, tensor in zip(string.ascii_lowercase, self.term.tensors, strict=False):
-            node.add_in_connector(f"_{letter}")
-            state.add_edge(tensor.access, None, node, f"_{letter}", tensor.memlet)
-        node.add_out_connector("_result")
-        state.add_edge(node, "_result", result.access, None, result.memlet).data.dynamic = adds
-        return node
+    def replace_loop(self, loop: LoopRegion, uses: Uses) -> list[nodes.Node]:
+        return replace_loop(loop, uses, self.works)
+
+    def replace_node(self, scope: Scope, first: nodes.Node) -> nodes.Node:
+        """Returns the last of the new nodes."""
+        *works, last = self.works
+        is_only_use = isinstance(last, Contraction) and not any(
+            one.name == last.y.name for work in works for one in tensors_of(work).values()
+        )
+        if (
+            isinstance(last, Contraction)
+            and is_only_use
+            and last.addend
+            and not last.half
+            and _remove_zeroing(scope, last.y)
+        ):
+            last = dataclasses.replace(last, addend=None, beta=sympy.S.Zero)
+        return replace_node(scope, first, [*works, last])[-1]
 
 
-def _remove_zeroing(state: dace.SDFGState, uses: Uses, result: Tensor) -> bool:
+def _names() -> Iterator[str]:
+    return (f"n{number}" for number in itertools.count())
+
+
+def _is_lone_sum(nest: Nest) -> bool:
+    """Whether it only multiplies two arrays and sums."""
+    arrays = [source for source in nest.sources if set(source.own_indices) & nest.reduced]
+    is_plain = len(nest.program.reductions) == 1 and all(set(one.own_indices) <= nest.kept for one in nest.results)
+    return is_plain and len(arrays) == 2
+
+
+def _works(
+    reader: NestReader,
+    assignments: list[Assignment],
+    scope: Scope,
+    placement: Placement | None,
+    *,
+    takes_any_vector: bool = False,
+) -> list[Work]:
+    reader.check_types(assignments)
+    sizes = [exact(n) for desc in scope.state.sdfg.arrays.values() if not desc.transient for n in desc.shape]
+    factoring, works = Factoring(scope.argument_for, reader.names, takes_any_vector), list[Work]()
+    refusal, is_found = Unfusable("it is no matrix product"), False
+    for assignment in (never_negative(one, sizes) for one in assignments):
+        try:
+            works += factoring.products(assignment)
+            is_found |= assignment.is_found
+        except Unfusable as reason:
+            if assignment.summed and (assignment.was_product or assignment.bound or assignment.result.affine):
+                raise
+            refusal = reason if assignment.summed else refusal
+            works.append(as_nest(assignment))
+    if not is_found:
+        raise refusal
+    _check_temporaries(assignments)
+    for work in (one for one in works if isinstance(one, Nest)):
+        check_nest(work)
+        arrays = (one for one in work.program.operands.values() if not (one.is_by_value or is_temporary(one)))
+        if (
+            placement
+            and not placement.everything_moves
+            and any(one.desc.storage != dace.StorageType.GPU_Global for one in arrays)
+        ):
+            raise Unfusable("its operands are on the host")
+    return works
+
+
+def _check_temporaries(assignments: list[Assignment]) -> None:
+    """None may have more long dimensions than an array of the nest."""
+
+    def rank(tensor: Tensor) -> int:
+        return sum(not extent.is_number or int(extent) > _FEW_PASSES for extent in tensor.lengths)
+
+    tensors = [tensor for one in assignments for tensor in one.program.operands.values()]
+    most = max(rank(one) for one in tensors if not is_temporary(one))
+    if large := next((one for one in tensors if rank(one) > most), None):
+        raise Unfusable(f"{large.name.rpartition('_')[0]} would need room for every pass")
+
+
+def _remove_zeroing(within: Scope, result: Tensor) -> bool:
     """Removes the map that fills the result with zeros in the state before, if nothing else sees those."""
+    state, uses = within.state, within.uses
     states = [one for one in state.parent_graph.predecessors(state) if isinstance(one, dace.SDFGState)]
     if not states or next_state(earlier := states[0]) is not state:
         return False
@@ -106,46 +214,15 @@ def _remove_zeroing(state: dace.SDFGState, uses: Uses, result: Tensor) -> bool:
     scope, entry = Scope(earlier, uses), earlier.entry_node(exit_)
     try:
         fill = read_map(scope, entry)
-        is_zero = monomial_of(fill.program, scope) == Monomial(sympy.S.Zero)
     except MmaError:
         return False
-    if not is_zero or fill.sums or earlier.in_degree(entry) or not fill.results[0].covers_the_same(result):
+    if (
+        not is_zeroing(fill.program)
+        or fill.sums
+        or result.has_gaps
+        or earlier.in_degree(entry)
+        or not fill.results[0].covers_the_same(result)
+    ):
         return False
     uses.remove(earlier, [*fill.nodes, *before])
     return True
-
-
-def replace_map(scope: Scope, old: list[nodes.Node], first: nodes.Node, last: nodes.Node) -> None:
-    """Removes a map's nodes. What came before it still precedes `first`, and what came after it follows `last`."""
-    state = scope.state
-    before, after = list(state.predecessors(old[0])), list(state.successors(scope.exit_of(old[0])))
-    scope.uses.remove(state, old)
-    for node, is_before in [*((node, True) for node in before), *((node, False) for node in after)]:
-        ends = (node, first) if is_before else (last, node)
-        if not state.nx.has_edge(*ends) and state.degree(node):
-            state.add_nedge(*ends, dace.Memlet())
-        elif not state.degree(node):
-            scope.uses.remove(state, [node])
-
-
-def _check_indices(statement: MapStatement, tensors: tuple[Tensor, ...], result: Tensor) -> None:
-    holders = {index: sum(index in tensor.indices for tensor in tensors) for index in statement.extents}
-    summed = holders.keys() - set(result.indices)
-    is_product = summed and all(holders[index] >= (2 if index in summed else 1) for index in holders)
-    is_diagonal = any(len(result.axes(index)) > 1 for index in result.own_indices)
-    is_plain = all(tensor.own_indices for tensor in tensors) and not is_diagonal
-    # A batch of dot products would give a thread block to each, however short.
-    has_rows = not result.own_indices or any(holders[index] == 1 for index in result.own_indices)
-    if not (is_product and is_plain and has_rows):
-        raise Unfusable("it is no matrix product")
-
-
-def _check_types(term: Monomial, result: Tensor) -> None:
-    types, wide = [tensor.dtype for tensor in term.tensors], result.dtype
-    if any(map(is_integer, (*types, wide))):
-        wraps_alike = all(is_integer(one) and one.bytes >= wide.bytes for one in term.roundings | {wide})
-        wraps_alike = wraps_alike and all(is_integer(one) and (wide.bytes <= 4 or one.bytes == 8) for one in types)
-        if not (wraps_alike and term.factor.is_Integer) or wide == dace.bool_:
-            raise Unfusable("its products are rounded or wrap before they are added")
-    if len(types) > 2 and common_type(*types) != common_type(*types, wide):
-        raise Unfusable("its sums are wider than its three or more operands")

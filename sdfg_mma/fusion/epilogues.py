@@ -2,14 +2,19 @@
 
 import dataclasses
 
+import sympy
+
 from sdfg_mma.fusion.alignment import common_parts, new_indices
 from sdfg_mma.fusion.flow import Flow
+from sdfg_mma.fusion.monomials import is_zeroing
+from sdfg_mma.fusion.reductions import ProgramWriter
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.sequences import check_adjacent, check_length, in_sequence
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
 from sdfg_mma.graph.extents import provably_equal
+from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.product.contraction import Contraction
-from sdfg_mma.product.elementwise import Elementwise
+from sdfg_mma.product.elementwise import PRODUCT, Elementwise
 from sdfg_mma.product.flattening import SHORTEST_SIDE, matrix_sides
 from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.overlap import clash_in
@@ -22,6 +27,34 @@ def fuse_epilogue(flow: Flow, product: ProductStatement) -> bool:
     while any(_try(flow, product, neighbour) for neighbour in _neighbours(flow, product)):
         rounds += 1
     return rounds > 0
+
+
+def fuse_start(flow: Flow, product: ProductStatement) -> bool:
+    """A map that fills the array that the product then adds to, as with zeros or a bias, joins the epilogue."""
+    work = product.work
+    if work.addend is None or work.beta != 1 or work.epilogue or not work.addend.is_same(work.y):
+        return False
+    access = work.addend.access
+    start, *others = flow.graph.pred[access] or [None]
+    if others or not isinstance(start, MapStatement) or list(flow.graph.succ[access]) != [product]:
+        return False
+    if start.results[1:] or start.program.reductions or len(start.results[0].own_indices) != len(start.extents):
+        return False
+    plain = dataclasses.replace(work, addend=None, beta=sympy.S.Zero, accumulator_type=Arithmetic.of(work).sums)
+    writer = ProgramWriter(Elementwise((plain.accumulator_type,), (), (), ()))
+    writer.stores.append((writer.combine("sum", writer.load(work.addend), PRODUCT, work.y.dtype), work.y))
+    try:
+        if any(flow.is_before(later, product) for later in flow.waiting_for(start, product)):
+            raise Unfusable("it has to run before something that the product needs")
+        joined = _with_producer(flow, product, start, plain.with_epilogue(writer.program))
+        check_change(work, joined)
+    except Unfusable as refusal:
+        product.refusals[start] = f"{start.label} stays apart, since {refusal}"
+        return False
+    flow.drop(access, product)
+    flow.remove(start, product)
+    flow.update(product, plain if is_zeroing(start.program) else joined.noting(*start.nest.fused))
+    return True
 
 
 def _neighbours(flow: Flow, product: ProductStatement) -> list[MapStatement]:
@@ -42,7 +75,11 @@ def _try(flow: Flow, product: ProductStatement, neighbour: MapStatement) -> bool
     try:
         check_length(product.work.epilogue, neighbour.program)
         follows = any(flow.graph.has_edge(result.access, neighbour) for result in product.results)
-        work = (_with_consumer if follows else _with_producer)(flow, product, neighbour)
+        work = (
+            _with_consumer(flow, product, neighbour)
+            if follows
+            else _with_producer(flow, product, neighbour, product.work)
+        )
         check_change(product.work, work)
     except Unfusable as refusal:
         product.refusals[neighbour] = f"{neighbour.label} stays apart, since {refusal}"
@@ -116,17 +153,17 @@ def _check_operands(program: Elementwise) -> None:
             raise Unfusable(f"it does not step through {tensor.name} forwards")
 
 
-def _with_producer(flow: Flow, product: ProductStatement, producer: MapStatement) -> Contraction:
-    epilogue, ((result_value, result),) = product.work.epilogue, producer.program.stores
+def _with_producer(flow: Flow, product: ProductStatement, producer: MapStatement, work: Contraction) -> Contraction:
+    epilogue, ((result_value, result),) = work.epilogue, producer.program.stores
     assert epilogue is not None
-    uses = [source for source in product.sources if source.access is result.access]
+    uses = [source for source in work.sources.values() if source.access is result.access]
     if len(uses) > 1 or not uses[0].covers_the_same(result):
         raise Unfusable("the epilogue reads its result at more than one place, or only in part")
     for source in producer.sources:
-        flow.check_unchanged(source, until=product, vanishing=producer)
+        flow.check_unchanged(source, until=product, vanishing=producer, overlooking=result.access)
     if (value := next((value for value, source in epilogue.loads if source is uses[0]), None)) is None:
         raise Unfusable("it prepares no operand of the epilogue")
-    if (parts := common_parts(uses[0], result, new_indices(product.work.extents))) is None or any(
+    if (parts := common_parts(uses[0], result, new_indices(work.extents))) is None or any(
         own[1:] for own in parts[0].values()
     ):
         raise Unfusable("the epilogue reads its result along a diagonal, or in another shape")
@@ -134,9 +171,7 @@ def _with_producer(flow: Flow, product: ProductStatement, producer: MapStatement
     joined = epilogue.adopting(program, {result_value: value})
     loads = [(own, source) for own, source in epilogue.loads if own != value]
     loads += [(own, dataclasses.replace(source, late=uses[0].late)) for own, source in joined.loads]
-    return product.work.with_epilogue(
-        Elementwise(joined.types, tuple(loads), joined.steps + epilogue.steps, epilogue.stores)
-    )
+    return work.with_epilogue(Elementwise(joined.types, tuple(loads), joined.steps + epilogue.steps, epilogue.stores))
 
 
 def check_change(before: Contraction, after: Contraction) -> None:

@@ -130,30 +130,67 @@ class Flow:
         before = list(self.graph.pred[tensor.access])
         if len(before) != 1 or not isinstance(producer := before[0], MapStatement):
             return None
-        is_needed_first = any(self.is_before(later, reader) for later in self._waiting_for(producer, reader))
+        is_needed_first = any(self.is_before(later, reader) for later in self.waiting_for(producer, reader))
         is_simple = len(producer.results) == 1 and not (is_needed_first or producer.program.reductions)
         waits = any(orders for _, _, orders in self.graph.in_edges(producer, "orders"))
         is_simple = is_simple and (not waits or len(self.graph.succ[tensor.access]) == 1)
         is_simple = is_simple and sorted(producer.results[0].own_indices) == sorted(producer.extents)
         return producer if is_simple and self.is_private(tensor.access) else None
 
-    def _waiting_for(self, statement: Statement, other: Statement) -> list[Any]:
+    def waiting_for(self, statement: Statement, other: Statement) -> list[Any]:
         """An order that only ties it to the other holds once the two are one."""
         return [
             later for _, later, orders in self.graph.out_edges(statement, "orders") if orders and later is not other
         ]
 
-    def check_unchanged(self, source: Tensor, until: Statement, vanishing: Statement | None) -> None:
+    def check_unchanged(
+        self, source: Tensor, until: Statement, vanishing: Statement | None, overlooking: Any = None
+    ) -> None:
         """Raises Unfusable unless a later statement would find the same values, once another has vanished into it."""
-        later = [until, *(self._waiting_for(vanishing, until) if vanishing else ())]
+        later = [until, *(self.waiting_for(vanishing, until) if vanishing else ())]
         root = source.root[0].arrays[source.root[1]]
         if isinstance(root, data.Reference) or getattr(root, "may_alias", False):
             raise Unfusable(f"{source.name} may share its memory")
         for written in (access for access in self._written[source.root] if access in self.graph):
-            if not (self.is_before(written, source.access) or any(self.is_before(one, written) for one in later)):
+            if written is not overlooking and not (
+                self.is_before(written, source.access) or any(self.is_before(one, written) for one in later)
+            ):
                 raise Unfusable(f"{source.name} may change before the product reads it")
 
+    def may_unite(self, members: Collection[Statement]) -> bool:
+        """Whether nothing else has to run between any two."""
+        own = {result.access for member in members for result in member.results}
+        if any(set(self.graph.pred[access]) - set(members) for access in own):
+            return False
+        outside = {earlier for member in members for earlier in self.graph.pred[member]} - own - set(members)
+        return not any(self.is_before(member, earlier) for member in members for earlier in outside)
+
     # ---- changes
+
+    def unite(self, members: Collection[Statement], whole: Statement) -> None:
+        """One statement, which may be among them, takes their place. The results that it does not have vanish."""
+        graph, own = (
+            self.graph,
+            {
+                result
+                for member in members
+                for result in self.graph.succ[member]
+                if not self.graph.edges[member, result].get("orders")
+            },
+        )
+        inside = {*members, *own}
+        earlier = {one for member in members for one, _, orders in graph.in_edges(member, "orders") if orders} - inside
+        later = {one for member in members for one in self.waiting_for(member, whole)} - inside
+        graph.remove_nodes_from(members)
+        self.removed |= {member: whole for member in members if member is not whole}
+        self.products = [one for one in self.products if one not in self.removed]
+        for access in own - {result.access for result in whole.results}:
+            later |= set(graph.succ[access])
+            self.drop(access, whole)
+        graph.add_edges_from([*((one, whole) for one in earlier), *((whole, one) for one in later)], orders=True)
+        whole.changed = True
+        self.connect(whole)
+        self._deepen(whole)
 
     def connect(self, statement: Statement) -> None:
         self.graph.add_edges_from((source.access, statement) for source in statement.sources)
@@ -211,7 +248,7 @@ class Flow:
         for earlier, _, orders in self.graph.in_edges(statement, "orders"):
             if orders and earlier is not into and earlier not in self.graph.succ[into]:
                 self.graph.add_edge(earlier, into, orders=True)
-        self.graph.add_edges_from([(into, later) for later in self._waiting_for(statement, into)], orders=True)
+        self.graph.add_edges_from([(into, later) for later in self.waiting_for(statement, into)], orders=True)
         self.graph.remove_node(statement)
         self.removed[statement] = into
 

@@ -1,35 +1,52 @@
 """All of fusion, over a whole graph."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import dace
 from dace import nodes
-from dace.sdfg.state import LoopRegion
+from dace.libraries import blas
+from dace.sdfg.state import AbstractControlFlowRegion, LoopRegion
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.errors import MmaError
 from sdfg_mma.fusion.batches import Batching, check_nothing_leaks
 from sdfg_mma.fusion.bodies import chain_of_loop, chain_of_map
+from sdfg_mma.fusion.chains import fuse_chains
 from sdfg_mma.fusion.contractions import Recognition
 from sdfg_mma.fusion.flow import Flow
+from sdfg_mma.fusion.lookalikes import lookalikes, looks_like_contraction, name_of
 from sdfg_mma.fusion.loops import Lifting
 from sdfg_mma.fusion.neighbours import fuse_statements
 from sdfg_mma.fusion.placement import Placement
 from sdfg_mma.fusion.scalar_loops import is_triangular, map_scalar_loops
 from sdfg_mma.fusion.scalars import demote_symbols
 from sdfg_mma.fusion.scope import Scope
+from sdfg_mma.fusion.small_nests import chain_of_loop_nest, chain_of_map_nest
 from sdfg_mma.fusion.statements import ProductStatement, Statement, is_memcpy
 from sdfg_mma.fusion.states import join_all, join_readers
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.nodes.headings import heading_of
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.fused import FusedMap
-from sdfg_mma.product.reading import is_product
+from sdfg_mma.product.reading import is_product, read_nest
 
 Notes = dict[Any, list[str]]
+
+
+class PlainSum(NamedTuple):
+    """What looks like a contraction, and is no product."""
+
+    name: str
+    reason: str
+
+
+class Findings(NamedTuple):
+    notes: Notes  # why something stays apart from each node or loop, where it does
+    plain_sums: list[PlainSum]
 
 
 def fuse(
@@ -38,25 +55,33 @@ def fuse(
     arch: GpuArch | None = None,
     *,
     everything_moves: bool = False,
-) -> Notes:
-    """In place. Returns why something stays apart from each node or loop, where it does.
+) -> Findings:
+    """In place.
 
     `arch` is None unless the products may choose their tilings. `everything_moves` if the graph is to be offloaded.
     """
-    notes: Notes = collections.defaultdict(list)
+    findings, suspects = Findings(collections.defaultdict(list), []), list(lookalikes(sdfg))
+    verdicts: dict[Any, str | None] = {}
     for graph in list(host_graphs(sdfg))[::-1]:
-        _Fusion(graph, notes, batching, arch, everything_moves).run()
+        _Fusion(graph, findings, verdicts, batching, arch, everything_moves).run()
     sdfg.reset_cfg_list()
-    return notes
+    for one in suspects:
+        reasons = [verdicts[scope] for scope in one.scopes if scope in verdicts]
+        is_fused_map = one.tasklet not in one.state.nx and all(isinstance(own, nodes.MapEntry) for own in one.scopes)
+        if None not in reasons and not is_fused_map:
+            reason = reasons[0] if reasons else "it lies in a kernel with other work"
+            findings.plain_sums.append(PlainSum(name_of(one.tasklet.debuginfo), str(reason)))
+    return findings
 
 
-def replace_reductions(sdfg: dace.SDFG, *, everything_moves: bool) -> None:
+def replace_reductions(sdfg: dace.SDFG, *, everything_moves: bool) -> Findings:
     """Each becomes a kernel of ours and stays alone, so that its bits are those that it has when it is fused."""
     for graph in host_graphs(sdfg):
         placement = Placement(uses := Uses(graph), everything_moves=everything_moves)
         for state in graph.states():
             if any(isinstance(node, nodes.LibraryNode) for node in state.nodes()):
                 _commit(Flow(Scope(state, uses).general(), placement=placement, only_reductions=True))
+    return Findings({}, [PlainSum(name_of(one.tasklet.debuginfo), "fuse is False") for one in lookalikes(sdfg)])
 
 
 def _commit(flow: Flow) -> dict[Statement, Any]:
@@ -82,12 +107,15 @@ class _Fusion:
     def __init__(
         self,
         sdfg: dace.SDFG,
-        notes: Notes,
+        findings: Findings,
+        verdicts: dict[Any, str | None],
         batching: Callable[[Chain], Batching],
         arch: GpuArch | None,
         everything_moves: bool,
     ) -> None:
-        self._sdfg, self.notes, self._batching, self._arch = sdfg, notes, batching, arch
+        """`verdicts` gets why each loop or map is no contraction, and None for one that is."""
+        self._sdfg, self.notes, self._batching, self._arch = sdfg, findings.notes, batching, arch
+        self._plain_sums, self._verdicts = findings.plain_sums, verdicts
         self._everything_moves = everything_moves
         self._not_batched: Notes = collections.defaultdict(list)
         self._free_symbols = functools.cache(lambda block: block.free_symbols)
@@ -96,9 +124,12 @@ class _Fusion:
         sdfg = self._sdfg
         if self._everything_moves:
             demote_symbols(sdfg)
-        self._map_scalar_loops(is_triangular)  # before their inner loops become kernels
         self._survey()
+        self._recognize_loops(sdfg)
+        if self._map_scalar_loops(is_triangular):  # before their inner loops become kernels
+            self._survey()
         for state in sdfg.states():
+            self._split_einsums(state)
             self._replace_maps(state)
         loops = [region for region in sdfg.all_control_flow_regions() if isinstance(region, LoopRegion)]
         for loop in reversed(loops):
@@ -113,10 +144,83 @@ class _Fusion:
         for state in list(sdfg.states()):
             if state.nodes() and (join_all(state, self._uses, self._placement.holds) or state not in done):
                 self._fuse_state(state)
+        for state in sdfg.states():
+            if self._recognize_fused_maps(state):
+                self._fuse_state(state)
+            if any(map(is_product, state.nodes())) and self._placement.holds(state):
+                self._fuse_state(state, unites=True)
 
-    def _fuse_state(self, state: dace.SDFGState) -> None:
+    def _recognize_loops(self, region: AbstractControlFlowRegion) -> None:
+        """The outermost that it can."""
+        for block in [one for one in region.nodes() if isinstance(one, AbstractControlFlowRegion)]:
+            if not (isinstance(block, LoopRegion) and _multiplies(block) and self._recognize_loop(block)):
+                self._recognize_loops(block)
+
+    def _recognize_loop(self, loop: LoopRegion) -> bool:
+        try:
+            decision = Recognition.of_loop(loop, self._uses, self._placement)
+            check_nothing_leaks(loop, self._free_symbols)
+        except MmaError as refusal:
+            self._verdicts[loop] = str(refusal)
+            return self._chain_loop(loop)
+        self._verdicts[loop] = None
+        decision.replace_loop(loop, self._uses)
+        return True
+
+    def _recognize_map(self, scope: Scope, entry: nodes.MapEntry) -> bool:
+        try:
+            decision = Recognition.of_map(scope, entry, self._placement)
+        except MmaError as refusal:
+            self._verdicts[entry] = str(refusal)
+            return self._chain_map(scope, entry)
+        self._verdicts[entry] = None
+        decision.replace_node(scope, entry)
+        return True
+
+    def _chain_loop(self, loop: LoopRegion) -> bool:
+        products = _products_in([node for state in loop.states() for node in state.nodes()])
+        with contextlib.suppress(MmaError):
+            check_nothing_leaks(loop, self._free_symbols)
+            if products and (decision := self._batching(chain_of_loop_nest(loop, self._uses))).as_one_kernel:
+                decision.replace_loop(loop, self._uses)
+                return True
+        return False
+
+    def _chain_map(self, scope: Scope, entry: nodes.MapEntry) -> bool:
+        """One that only steps through a batch is left to `_replace_maps`."""
+        with contextlib.suppress(MmaError):
+            if _products_in(scope.contents(entry)):
+                decision = self._batching(chain_of_map_nest(scope, entry))
+                if decision.as_one_kernel and decision.chain.controls:
+                    decision.replace_map(scope.inside(entry))
+                    return True
+        return False
+
+    def _split_einsums(self, state: dace.SDFGState) -> None:
+        """Their pairs can then take in neighbours, and make chains."""
+        for node in [one for one in state.nodes() if isinstance(one, blas.Einsum) and one.einsum_str.count(",") > 1]:
+            with contextlib.suppress(MmaError):
+                if state.entry_node(node) is None:
+                    Recognition.of_einsum(scope := Scope(state, self._uses), node).replace_node(scope, node)
+
+    def _recognize_fused_maps(self, state: dace.SDFGState) -> bool:
+        """Only merging shows that a broadcast product is summed. Returns whether any was."""
+        found = False
+        for node in [one for one in state.nodes() if isinstance(one, FusedMap) and state.entry_node(one) is None]:
+            if looks_like_contraction(read_nest(state, node)):
+                try:
+                    Recognition.of_fused_map(scope := Scope(state, self._uses), node).replace_node(scope, node)
+                    found = True
+                except MmaError as refusal:
+                    self._plain_sums.append(PlainSum(name_of(node.debuginfo), str(refusal)))
+        return found
+
+    def _fuse_state(self, state: dace.SDFGState, *, unites: bool = False) -> None:
+        """Products unite last, since they take in fewer neighbours after that."""
         flow = Flow(Scope(state, self._uses).general(), placement=self._placement)
         fuse_statements(flow, self._arch)
+        if unites:
+            fuse_chains(flow, self._is_one_kernel)
         for node, reason in flow.unread.items():
             self.notes[node] = [f"it is no kernel of ours, since {reason}"]
         for statement, node in _commit(flow).items():
@@ -129,6 +233,12 @@ class _Fusion:
                 ]
             elif flow.may_merge(statement):
                 self.notes[getattr(node, "dst", node)] = list(statement.refusals.values())
+
+    def _is_one_kernel(self, chain: Chain) -> bool:
+        try:
+            return self._batching(chain).as_one_kernel
+        except MmaError:
+            return False
 
     def _survey(self) -> None:
         self._uses = Uses(self._sdfg)
@@ -143,6 +253,8 @@ class _Fusion:
         scope = Scope(state, self._uses)
         change: Callable[[], object]
         for entry in [node for node in scope.children if isinstance(node, nodes.MapEntry)]:
+            if self._recognize_map(scope, entry):
+                continue
             products = _products_in(scope.contents(entry))
             try:
                 if products:
@@ -151,7 +263,7 @@ class _Fusion:
                 elif _holds_array_operations(inside := scope.inside(entry)):
                     change = functools.partial(Lifting.of_map(inside, self._placement).replace_map, inside)
                 else:
-                    change = functools.partial(Recognition.decide(scope, entry).apply)
+                    continue
             except MmaError as refusal:
                 self._note(products, f"the map {entry.map.label} is not batched, since {refusal}")
             else:
@@ -179,6 +291,11 @@ class _Fusion:
         for node in products:
             self.notes[node].append(note)
             self._not_batched[node].append(note)
+
+
+def _multiplies(loop: LoopRegion) -> bool:
+    contents = (node for state in loop.states() for node, _ in state.all_nodes_recursive())
+    return any(is_product(one) or (isinstance(one, nodes.Tasklet) and "*" in one.code.as_string) for one in contents)
 
 
 def _holds_array_operations(inside: Scope) -> bool:

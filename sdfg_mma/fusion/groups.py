@@ -74,7 +74,7 @@ class Grouping:
             raise Unfusable(f"the operands of {link.label} are not all cut at the same rows")
         if len(link.y.axes(index)) != 1 or len(link.a.axes(index) + link.b.axes(index)) != 1:
             raise Unfusable(f"the slice is not one side of {link.label}'s result")
-        if any(link.triangles) or (link.epilogue and index in link.epilogue.counted_indices):
+        if any(link.triangles + link.prologues) or (link.epilogue and index in link.epilogue.counted_indices):
             raise Unfusable(f"{link.label} depends on a row's place in its slice")
         return index
 

@@ -10,24 +10,20 @@ from dace import nodes
 from dace.sdfg.state import LoopRegion
 
 from sdfg_mma.fusion.alignment import new_indices
-from sdfg_mma.fusion.batches import replace_loop_by_state
 from sdfg_mma.fusion.bodies import axes_of_loop
-from sdfg_mma.fusion.contractions import replace_map
 from sdfg_mma.fusion.flow import Flow
+from sdfg_mma.fusion.insertion import replace_loop, replace_node
 from sdfg_mma.fusion.merging import merge_with_producers
 from sdfg_mma.fusion.placement import Placement
-from sdfg_mma.fusion.scope import Axis, Scope, Unfusable, swept
+from sdfg_mma.fusion.scope import Axis, Scope, Unfusable, never_meet, swept
 from sdfg_mma.fusion.statements import MapStatement, check_nest
-from sdfg_mma.graph.edits import run_in_turn
-from sdfg_mma.graph.extents import canonical, substitute, symbols_of
+from sdfg_mma.graph.extents import symbols_of
 from sdfg_mma.graph.scopes import is_view
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.product.contraction import is_result
 from sdfg_mma.product.elementwise import position
-from sdfg_mma.product.fused import FusedMap
 from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.overlap import may_overlap
-from sdfg_mma.product.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -70,38 +66,10 @@ class Lifting:
         return cls(nests)
 
     def replace_loop(self, loop: LoopRegion, uses: Uses) -> None:
-        with replace_loop_by_state(loop, uses, "map") as state:
-            self._add(state, uses, {}, {})
+        replace_loop(loop, uses, self.nests)
 
     def replace_map(self, inside: Scope) -> None:
-        state, old = inside.state, inside.nodes
-        sources = {edge.src.data: edge.src for edge in state.in_edges(inside.entries[0]) if edge.data.data}
-        sinks = {edge.dst.data: edge.dst for edge in state.out_edges(inside.exits[0]) if edge.data.data}
-        added = self._add(state, inside.uses, sources, sinks)
-        replace_map(inside.outer, old, added[0], added[-1])
-
-    def _add(
-        self, state: dace.SDFGState, uses: Uses, latest: dict[str, nodes.AccessNode], sinks: dict[str, nodes.AccessNode]
-    ) -> list[nodes.Node]:
-        added: list[nodes.Node] = []
-        for nest in self.nests:
-            written = {
-                one.name: (nest is self.nests[-1] and sinks.get(one.name)) or nodes.AccessNode(one.name)
-                for one in nest.results
-            }
-            operands = {}
-            for role, tensor in nest.program.operands.items():
-                access = (
-                    written[tensor.name]
-                    if is_result(role)
-                    else latest.setdefault(tensor.name, nodes.AccessNode(tensor.name))
-                )
-                operands[role] = dataclasses.replace(tensor, access=access)
-            added.append(FusedMap.add(state, nest.with_program(nest.program.with_operands(operands))))
-            uses.note(state, [tensor.access for tensor in operands.values()])
-            latest |= written
-        run_in_turn(state, added)
-        return added
+        replace_node(inside.outer, inside.entries[0], self.nests)
 
 
 def _over_all(nest: Nest, axes: dict[str, Axis]) -> Nest:
@@ -131,19 +99,5 @@ def _check_independent(passes: list[Nest], nests: list[Nest], axes: dict[str, Ax
     for (role, result, all_results), (_, other, all_others) in itertools.product(tensors, tensors):
         if is_result(role) and may_overlap(all_results, all_others):
             running = (name for name, axis in axes.items() if axis.count != 1)
-            if result.name != other.name or not all(_never_meet(result, other, name, axes) for name in running):
+            if result.name != other.name or not all(never_meet(result, other, name, axes) for name in running):
                 raise Unfusable(f"its passes may meet in {result.name}")
-
-
-def _never_meet(one: Tensor, other: Tensor, name: str, axes: dict[str, Axis]) -> bool:
-    """Whether along some dimension each pass ends before the next begins, forwards or backwards."""
-    following = {name: dace.symbol(name) + axes[name].step}
-    for windows in zip(one.ranges, other.ranges, strict=True):
-        if symbols_of(itertools.chain(*windows)).keys() & axes.keys() != {name}:
-            continue
-        ends = [(start, last) for (start, _, _), (_, last, _) in itertools.product(windows, windows)]
-        forwards = [canonical(substitute(start, following) - last) for start, last in ends]
-        backwards = [canonical(start - substitute(last, following)) for start, last in ends]
-        if any(all(gap.is_number and gap > 0 for gap in gaps) for gaps in (forwards, backwards)):
-            return True
-    return False

@@ -1,6 +1,7 @@
 """Telling whether an elementwise program only multiplies its operands."""
 
 import ast
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,10 +10,12 @@ import numpy as np
 import sympy
 
 from sdfg_mma.arch.types import holds, is_complex, is_element_type, is_integer
-from sdfg_mma.fusion.scope import Scope, Unfusable
+from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.graph.extents import symbols_of
 from sdfg_mma.product.elementwise import Elementwise, Step, position
 from sdfg_mma.product.tensor import Tensor
+
+ArgumentFor = Callable[[str], str | None]  # as `Scope.argument_for`
 
 
 @dataclass(frozen=True)
@@ -55,29 +58,47 @@ class Monomial:
         return self
 
 
-def monomial_of(program: Elementwise, scope: Scope) -> Monomial:
+def monomial_of(program: Elementwise, argument_for: ArgumentFor) -> Monomial:
     """What the program's first store gets."""
-    values = {value: _loaded(tensor, scope) for value, tensor in program.loads}
+    values = {value: loaded(tensor, argument_for) for value, tensor in program.loads}
     for step in program.steps:
-        statements = ast.parse(step.code).body if step.language == dace.Language.Python.name else []
-        match statements:
-            case [ast.Assign(targets=[ast.Name(id=name)], value=expression)] if name in step.outputs:
-                value = step.outputs[name]
-                values[value] = _evaluated(expression, step, values).as_type(program.types[value])
-            case _:
-                raise Unfusable("it is no plain product")
+        value, expression = assignment_in(step)
+        values[value] = evaluated(expression, step, values).as_type(program.types[value])
     return values[program.stores[0][0]]
 
 
-def _loaded(tensor: Tensor, scope: Scope) -> Monomial:
-    if argument := scope.argument_for(tensor.name):
+def is_zeroing(program: Elementwise) -> bool:
+    try:
+        return not program.loads and monomial_of(program, lambda _: None) == Monomial(sympy.S.Zero)
+    except Unfusable:
+        return False
+
+
+def assignment_in(step: Step) -> tuple[int, ast.expr]:
+    """The one value that it sets, and how."""
+    match ast.parse(step.code).body if step.language == dace.Language.Python.name else []:
+        case [ast.Assign(targets=[ast.Name(id=name)], value=expression)] if name in step.outputs:
+            return step.outputs[name], expression
+    raise Unfusable("it is no plain product")
+
+
+def cast_in(expression: ast.expr) -> tuple[dace.typeclass, ast.expr] | None:
+    match expression:
+        case ast.Call(func=ast.Attribute(value=ast.Name(id="dace"), attr=name), args=[argument], keywords=[]):
+            if isinstance(dtype := getattr(dace, name, None), dace.typeclass) and is_element_type(dtype):
+                return dtype, argument
+    return None
+
+
+def loaded(tensor: Tensor, argument_for: ArgumentFor) -> Monomial:
+    if argument := argument_for(tensor.name):
         return Monomial(dace.symbol(argument, tensor.dtype))
     return Monomial(tensors=(tensor,), conjugated=(False,))
 
 
-def _evaluated(expression: ast.expr, step: Step, values: dict[int, Monomial]) -> Monomial:
+def evaluated(expression: ast.expr, step: Step, values: dict[int, Monomial]) -> Monomial:
     def part(inner: ast.expr) -> Monomial:
-        return _evaluated(inner, step, values)
+        return evaluated(inner, step, values)
 
     match expression:
         case ast.Constant(value=int() | float() | complex() as number):
@@ -99,9 +120,8 @@ def _evaluated(expression: ast.expr, step: Step, values: dict[int, Monomial]) ->
                 return top * Monomial(_number(1 / complex(bottom.factor)))
         case ast.Call(func=ast.Name(id="conj"), args=[argument], keywords=[]):
             return part(argument).conjugate()
-        case ast.Call(func=ast.Attribute(value=ast.Name(id="dace"), attr=name), args=[argument], keywords=[]):
-            if isinstance(dtype := getattr(dace, name, None), dace.typeclass) and is_element_type(dtype):
-                return part(argument).as_type(dtype)
+    if cast := cast_in(expression):
+        return part(cast[1]).as_type(cast[0])
     raise Unfusable("it is no plain product")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from sdfg_mma.arch.gpus import GpuArch
-from sdfg_mma.fusion.epilogues import fuse_epilogue
+from sdfg_mma.fusion.epilogues import fuse_epilogue, fuse_start
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.merging import merge_siblings, merge_with_producers
 from sdfg_mma.fusion.operands import fuse_operands
@@ -13,7 +13,7 @@ from sdfg_mma.fusion.strips import fuse_reductions
 
 def fuse_neighbours(flow: Flow) -> bool:
     """A map between two products joins the first, where it changes no bit; a transpose joins the second, for free."""
-    rounds = sum(fuse_prologue(flow, product, only_moves=True) for product in flow.products)
+    rounds = sum(fuse_prologue(flow, product, only_moves=True) + fuse_start(flow, product) for product in flow.products)
     while True:
         moved = [fuse_epilogue(flow, product) for product in flow.products]
         moved += [fuse_prologue(flow, product) for product in flow.products]

@@ -1,6 +1,8 @@
 """Moving any elementwise map that prepares A or B into the product, which then computes that operand as it loads it."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.fusion.alignment import common_parts, flattened, new_indices
@@ -18,16 +20,26 @@ _MOST_OPERANDS = 4  # each takes as many registers as the fragments themselves
 
 
 def fuse_operands(flow: Flow, product: ProductStatement, arch: GpuArch) -> bool:
-    """Returns whether any moved."""
+    """Where that costs no more than a kernel of their own. Returns whether any moved."""
+
+    def why_not(work: Contraction, role: str) -> str:
+        return why_prologue_costs_more(arch, flatten(work, in_kernel=False, may_overlap=False).product, role.upper())
+
+    return compute_operands(flow, product, flow.may_merge, why_not)
+
+
+def compute_operands(
+    flow: Flow,
+    product: ProductStatement,
+    may_move: Callable[[Any], bool] = lambda node: isinstance(node, MapStatement),
+    why_not: Callable[[Contraction, str], str] = lambda *_: "",
+) -> bool:
     moved = False
-    for role in "ab":
+    for role in "ab" * (not product.work.related):
         access = product.work.tensors[role].access
-        for producer in filter(flow.may_merge, list(flow.graph.pred[access])):
+        for producer in filter(may_move, list(flow.graph.pred[access])):
             try:
-                work = _computing(flow, product, role, producer)
-                if reason := why_prologue_costs_more(
-                    arch, flatten(work, in_kernel=False, may_overlap=False).product, role.upper()
-                ):
+                if reason := why_not(work := _computing(flow, product, role, producer), role):
                     raise Unfusable(reason)
             except Unfusable as refusal:
                 product.refusals[producer] = f"{producer.label} stays apart, since {refusal}"

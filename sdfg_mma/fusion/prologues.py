@@ -48,7 +48,7 @@ def _is_last_use(flow: Flow, product: ProductStatement, operand: Tensor) -> bool
 
 
 def _folded(flow: Flow, product: ProductStatement, role: str, producer: MapStatement) -> Contraction:
-    work, (result,), term = product.work, producer.results, monomial_of(producer.program, flow.scope)
+    work, (result,), term = product.work, producer.results, monomial_of(producer.program, flow.scope.argument_for)
     operand, side = work.tensors[role], "ab".index(role)
     conjugates = any(term.conjugated)
     term = term.conjugate() if work.conjugated[side] else term

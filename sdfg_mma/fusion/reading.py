@@ -49,7 +49,9 @@ class Reading:
     def _add_product(self, node: nodes.LibraryNode) -> None:
         scope = self._scope
         try:
-            work = _without_unit_indices(read_contraction(self._state, node, scope.declared))
+            work = without_unit_indices(read_contraction(self._state, node, scope.declared))
+            if work.keeps_other_half:  # its neighbours run over the other triangle too
+                return
             if self._only_reductions and self._as_reduction(node, work) is None:
                 return
             widening = work.addend is None and widening_of(self._state, node, Arithmetic.of(work).sums, scope.uses)
@@ -114,7 +116,7 @@ class Reading:
             except MmaError as refusal:
                 self.unread[node] = str(refusal)
         edges = {edge: None for node in scope.children for edge in self._state.all_edges(node)}
-        for edge in (edge for edge in edges if not self._only_reductions and self._is_copy(edge)):
+        for edge in (edge for edge in edges if not self._only_reductions and is_copy(scope, edge)):
             try:
                 self._add_map(read_copy(scope, edge))
             except MmaError:
@@ -148,15 +150,16 @@ class Reading:
         except Unfusable as refusal:
             self.unread |= dict.fromkeys(statement.nodes[:1], str(refusal))
 
-    def _is_copy(self, edge: Any) -> bool:
-        borders = self._scope.entries[-1:] + self._scope.exits[-1:]
-        ends = [end for end in (edge.src, edge.dst) if end not in borders]
-        if edge.data.is_empty() or not all(isinstance(end, nodes.AccessNode) for end in ends):
-            return False
-        return not any(is_view(self._state, end) and utils.get_view_edge(self._state, end) is edge for end in ends)
+
+def is_copy(scope: Scope, edge: Any) -> bool:
+    borders, state = scope.entries[-1:] + scope.exits[-1:], scope.state
+    ends = [end for end in (edge.src, edge.dst) if end not in borders]
+    if edge.data.is_empty() or not all(isinstance(end, nodes.AccessNode) for end in ends):
+        return False
+    return not any(is_view(state, end) and utils.get_view_edge(state, end) is edge for end in ends)
 
 
-def _without_unit_indices(work: Contraction) -> Contraction:
+def without_unit_indices(work: Contraction) -> Contraction:
     """Every index that is left has a counterpart in a map over the result."""
     tensors = work.tensors.values()
     units = {index for tensor in tensors for index in tensor.own_indices if tensor.extent(index) == 1}

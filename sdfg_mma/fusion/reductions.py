@@ -37,10 +37,13 @@ def kind_of(wcr: str, dtype: dace.typeclass) -> str:
     return kind
 
 
-class _Writer:
+_NOTHING = Elementwise((), (), (), ())
+
+
+class ProgramWriter:
     """Appends to a program."""
 
-    def __init__(self, program: Elementwise) -> None:
+    def __init__(self, program: Elementwise = _NOTHING) -> None:
         self.types, self.loads, self.steps, self.stores = map(list, vars(program).values())
 
     @property
@@ -82,9 +85,6 @@ class _Writer:
         return result
 
 
-_NOTHING = Elementwise((), (), (), ())
-
-
 def read_reduce(scope: Scope, node: Reduce) -> MapStatement:
     edges = [edge for edge in (*scope.state.in_edges(node), *scope.state.out_edges(node)) if edge.data.data]
     if len(edges) != 2 or edges[1].data.wcr or node.implementation is not None:
@@ -100,7 +100,7 @@ def read_reduce(scope: Scope, node: Reduce) -> MapStatement:
     target = dataclasses.replace(target, indices=tuple(None if n == 1 else next(names) for n in target.lengths))
     source, target = (scope.past_views(tensor, reshapes=True) for tensor in (source, target))
 
-    kind, writer = kind_of(node.wcr, target.dtype), _Writer(_NOTHING)
+    kind, writer = kind_of(node.wcr, target.dtype), ProgramWriter()
     value = writer.load(source)
     if target.dtype == dace.bool_:
         value = writer.as_type(value, dace.bool_)
@@ -124,7 +124,7 @@ def _is_neutral(identity: object, kind: str, dtype: dace.typeclass) -> bool:
     return identity in (end, -np.inf if kind == "max" else np.inf)
 
 
-def _constant(writer: _Writer, number: object, dtype: dace.typeclass) -> int:
+def _constant(writer: ProgramWriter, number: object, dtype: dace.typeclass) -> int:
     if not isinstance(number, int | float | np.integer | np.floating) or not np.isfinite(number):
         raise Unfusable(f"it starts from {number}")
     return writer.compute("initial", f"dace.{dtype.to_string()}({number})", dtype)
@@ -134,7 +134,7 @@ def with_sums_spelled_out(statement: MapStatement, scope: Scope) -> MapStatement
     """Each store that adds to its target reads that first. Only right where nothing else adds to it meanwhile."""
     if not statement.sums:
         return statement
-    writer, full = _Writer(statement.program), (one for one in statement.sources if not one.is_table)
+    writer, full = ProgramWriter(statement.program), (one for one in statement.sources if not one.is_table)
     largest = max(full, key=lambda one: len(one.own_indices), default=None)
     in_memory = [mode.index for mode in largest.by_stride] if largest else []
     order = [index for index in statement.extents if index not in in_memory] + in_memory
@@ -155,7 +155,7 @@ def as_reduction(node: nodes.Node, work: Contraction, sums: dace.typeclass) -> M
     (index,) = work.a.own_indices
     if not provably_equal(work.a.extent(index), work.b.extent(index)) or work.y.dtype == dace.bool_:
         return None
-    writer, dtype, factors = _Writer(_NOTHING), common_type(sums, work.a.dtype, work.b.dtype), []
+    writer, dtype, factors = ProgramWriter(), common_type(sums, work.a.dtype, work.b.dtype), []
     for tensor, conjugates in zip((work.a, work.b), work.conjugated, strict=True):
         value = writer.as_type(writer.load(tensor), dtype)
         factors.append(

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from dace import data, nodes, subsets
 from dace.sdfg import utils
 
 from sdfg_mma.errors import MmaError
-from sdfg_mma.graph.extents import provably_equal, range_length, substitute, symbols_of
+from sdfg_mma.graph.extents import canonical, provably_equal, range_length, substitute, symbols_of
 from sdfg_mma.graph.scopes import access_of, subset_in
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.product.flattening import HOST_STORAGES
@@ -35,6 +36,7 @@ class Axis:
     last: sympy.Expr
     step: sympy.Expr
     dtype: dace.typeclass
+    is_backwards: bool = False  # whether a loop takes them from the last to the first
 
     @functools.cached_property
     def count(self) -> sympy.Expr:
@@ -77,12 +79,12 @@ def swept(tensor: Tensor, axes: dict[str, Axis], indices: dict[str, str] | None 
     if tensor.is_table or symbols_of([address, *(size for mode in modes for size in mode[1:])]).keys() & axes.keys():
         raise Unfusable(f"it does not step through {tensor.name} evenly")
     whole = Tensor.of(tensor.name, tensor.desc, ()).ranges
-    ranges = tuple(_hull(own, axes) or dimension for own, dimension in zip(tensor.ranges, whole, strict=True))
+    ranges = tuple(hull(own, axes) or dimension for own, dimension in zip(tensor.ranges, whole, strict=True))
     covering = dataclasses.replace(tensor, ranges=ranges, affine=None)
     return covering.with_modes(modes, sympy.expand(address - covering.corner))
 
 
-def _hull(bounds: tuple[sympy.Expr, ...], axes: dict[str, Axis]) -> Any:
+def hull(bounds: tuple[sympy.Expr, ...], axes: dict[str, Axis]) -> Any:
     """The range that holds one for all values of the axes; None unless it moves by constant steps."""
     low, high, _ = bounds
     for name in symbols_of(bounds).keys() & axes.keys():
@@ -93,6 +95,20 @@ def _hull(bounds: tuple[sympy.Expr, ...], axes: dict[str, Axis]) -> Any:
             substitute(own, {name: end}) for own, end in zip((low, high), ends[:: int(sympy.sign(slope))], strict=True)
         )
     return low, high, sympy.S.One
+
+
+def never_meet(one: Tensor, other: Tensor, name: str, axes: dict[str, Axis]) -> bool:
+    """Whether along some dimension each pass ends before the next begins, forwards or backwards."""
+    following = {name: dace.symbol(name) + axes[name].step}
+    for windows in zip(one.ranges, other.ranges, strict=True):
+        if symbols_of(itertools.chain(*windows)).keys() & axes.keys() != {name}:
+            continue
+        ends = [(start, last) for (start, _, _), (_, last, _) in itertools.product(windows, windows)]
+        forwards = [canonical(substitute(start, following) - last) for start, last in ends]
+        backwards = [canonical(start - substitute(last, following)) for start, last in ends]
+        if any(all(gap.is_number and gap > 0 for gap in gaps) for gaps in (forwards, backwards)):
+            return True
+    return False
 
 
 def _origin_and_slope(at: sympy.Expr, name: str) -> tuple[sympy.Expr, sympy.Expr]:
@@ -156,7 +172,7 @@ class Scope:
 
     def argument_for(self, name: str) -> str | None:
         """The program's scalar argument that this container is, if a factor may name that as it would a symbol."""
-        if self.uses.is_written(name):
+        if name not in self.state.sdfg.arrays or self.uses.is_written(name):
             return None
         return name if may_be_factor(self.state.sdfg, name) else self._arguments.get(name)
 

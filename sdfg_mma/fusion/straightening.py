@@ -4,6 +4,7 @@ DaCe cuts a body wherever it reads an index from an array, though no tasklet dep
 """
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import dace
@@ -29,10 +30,15 @@ def straightened_loop(loop: LoopRegion) -> LoopRegion:
     """The loop itself unless it reads an index from an array; else its twin, in a copy of its graph."""
     if all(loop.sdfg.arrays.keys().isdisjoint(edge.data.read_symbols()) for edge in loop.edges()):
         return loop
+    return straightened_region(loop)
+
+
+def straightened_region(region: ControlFlowRegion, checked: Collection[str] = ()) -> Any:
+    """Its twin, in a copy of its graph. The guards of the `checked` symbols go too."""
     twins: dict[int, Any] = {}
-    _copy(loop.sdfg, twins)
-    _straighten(twins[id(loop)])
-    return twins[id(loop)]
+    _copy(region.sdfg, twins)
+    _straighten(twins[id(region)], checked)
+    return twins[id(region)]
 
 
 def _copy(sdfg: dace.SDFG, twins: dict[int, Any]) -> dace.SDFG:
@@ -45,7 +51,7 @@ def _assigned_in(region: ControlFlowRegion) -> set[str]:
     return {name for edge in region.edges() for name in edge.data.assignments}
 
 
-def _straighten(region: ControlFlowRegion) -> None:
+def _straighten(region: ControlFlowRegion, checked: Collection[str] = ()) -> None:
     is_line = all(isinstance(block, dace.SDFGState) and region.out_degree(block) <= 1 for block in region.nodes())
     if not is_line or not nx.is_directed_acyclic_graph(region.nx):
         return
@@ -62,7 +68,7 @@ def _straighten(region: ControlFlowRegion) -> None:
         region.add_state_before(region.start_block, "assign", is_start_block=True, assignments=own)
     if aliases:
         sdfg.replace_dict(aliases, replace_keys=False)
-    picks = {name for own in assignments for name, text in own.items() if "[" in text}
+    picks = {name for own in assignments for name, text in own.items() if "[" in text} | {*checked}
     for state in states:  # our kernels check what they pick
         state.remove_nodes_from([one for one in state.nodes() if is_guard_of(one, picks)])
     join_all(states[0], uses)

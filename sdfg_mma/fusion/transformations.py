@@ -135,7 +135,8 @@ class RecognizeContraction(_Step, transformation.SingleStateTransformation):
     map_entry = transformation.PatternNode(nodes.MapEntry)
 
     def decide(self, graph: dace.SDFGState) -> Change:
-        return Recognition.decide(_top_of(graph, self.map_entry), self.map_entry).apply
+        scope = _top_of(graph, self.map_entry)
+        return functools.partial(Recognition.of_map(scope, self.map_entry).replace_node, scope, self.map_entry)
 
 
 @properties.make_properties

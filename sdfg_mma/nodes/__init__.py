@@ -43,7 +43,7 @@ from sdfg_mma.nodes.runs import RunLoad, RunStore
 from sdfg_mma.nodes.tile_copies import TileLoad, TileStore
 from sdfg_mma.nodes.tma import TensorMapPrefetch, TmaLoad, TmaStore
 from sdfg_mma.product.fused import FusedMap, FusedProduct, GroupedProduct, ProductChain
-from sdfg_mma.product.structured import Symm, Symv, Trmm
+from sdfg_mma.product.structured import Symm, Symv, Syrk, Trmm
 
 __all__ = [
     "AlignmentTest",
@@ -92,6 +92,7 @@ __all__ = [
     "Symm",
     "Symv",
     "Synchronize",
+    "Syrk",
     "TeamReduction",
     "TensorMapEncode",
     "TensorMapPrefetch",

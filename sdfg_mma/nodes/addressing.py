@@ -126,6 +126,8 @@ class MatrixBlock(Block):
     clip_columns = properties.Property(dtype=bool, default=False, desc="Whether the memlet may have too few columns")
     row_fold = properties.ShapeProperty(default=(), desc="If rows are several indices, the extent and stride of each")
     column_fold = properties.ShapeProperty(default=(), desc="The same of the columns")
+    mask = properties.Property(dtype=str, default="", choices=["", "lower", "upper"], desc="The triangle that counts")
+    mask_distance = properties.SymbolicProperty(default=0, desc="How far from the window's diagonal that starts")
 
     @property
     def clips(self) -> tuple[bool, bool]:
@@ -171,7 +173,11 @@ class MatrixBlock(Block):
 
     def inside(self, axes: tuple[int, ...] = (0, 1)) -> str:
         """The test that (_row, _column) lies within the clipped window; empty where nothing is clipped."""
-        return " && ".join(f"{POSITION[axis]} < {_EXTENTS[axis]}" for axis in axes if self.clips[axis])
+        tests = [f"{POSITION[axis]} < {_EXTENTS[axis]}" for axis in axes if self.clips[axis]]
+        if self.mask and len(axes) == 2:
+            far, near = POSITION[:: 1 if self.mask == "lower" else -1]
+            tests.append(f"{far} - {near} >= int{in_32_bits(self.mask_distance)}")
+        return " && ".join(tests)
 
     def masked(self, statement: str) -> str:
         return f"if ({self.inside()}) {statement}" if any(self.clips) else statement

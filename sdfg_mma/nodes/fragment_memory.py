@@ -73,7 +73,7 @@ class _FragmentTransfer(FragmentBlock, MatrixBlock):
         raise NotImplementedError
 
     def _possible_paths(self, fragments: Fragments, memory: Addressing) -> list[str]:
-        in_lines = self.wide and self.operand == "Y" and WideLines.of(self, fragments, memory)
+        in_lines = self.wide and self.operand == "Y" and not self.mask and WideLines.of(self, fragments, memory)
         return [path for path, possible in ({LINES: in_lines} | self.paths(fragments, memory)).items() if possible]
 
     def _matrix_moves(self, fragments: Fragments, memory: Addressing) -> MatrixMoves | None:

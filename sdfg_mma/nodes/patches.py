@@ -1,6 +1,8 @@
 """Small operands on their way between global and shared memory."""
 
+import itertools
 import math
+import operator
 
 import sympy
 from dace import properties
@@ -26,7 +28,7 @@ def _patch(site: Site, connector: str) -> Tensor:
 
 @properties.make_properties
 class PatchCopy(WaveBlock):
-    """A wave or the whole block does _to = _from, for patches of one constant shape with at most two dimensions."""
+    """A wave or the whole block does _to = _from, for patches of one constant shape."""
 
     reads = ("_from",)
     writes = ("_to",)
@@ -41,7 +43,7 @@ class PatchCopy(WaveBlock):
         super().check(site)
         source, target = _patch(site, "_from"), _patch(site, "_to")
         shapes = [[patch.extent(index) for index in patch.own_indices] for patch in (source, target)]
-        is_small = len(shapes[0]) <= 2 and all(extent.is_number for extent in shapes[0])
+        is_small = all(extent.is_number for extent in shapes[0])
         site.require(
             is_small and shapes[0] == shapes[1], f"its patches have shapes {shapes}; they need one constant shape"
         )
@@ -64,12 +66,13 @@ class PatchCopy(WaveBlock):
         # Neighbouring lanes take neighbours in global memory.
         in_global = source if source.desc.storage == Storage.GPU_Global else target
         order = sorted(extents, key=lambda index: stride if (stride := in_global.stride(index)).is_number else math.inf)
-        places = dict(zip(order, ("_element % {}", "_element / {}"), strict=False))
+        inner = itertools.accumulate((extents[index] for index in order), operator.mul, initial=1)
+        places = {index: f"_element / {step} % {extents[index]}" for index, step in zip(order, inner, strict=False)}
         to, from_ = (
             " + ".join(
                 [
                     name,
-                    *(f"({at.format(extents[order[0]])}) * {in_64_bits(patch.stride(i))}" for i, at in places.items()),
+                    *(f"({at}) * {in_64_bits(patch.stride(i))}" for i, at in places.items()),
                 ]
             )
             for name, patch in (("_target", target), ("_source", source))

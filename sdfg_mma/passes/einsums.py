@@ -5,21 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import dace
-import numpy as np
 from dace import nodes
 from dace.libraries import blas
 
 from sdfg_mma.arch.types import common_type, is_element_type
 from sdfg_mma.errors import UnsupportedInKernel, UnsupportedProduct
 from sdfg_mma.graph.edits import as_argument
-from sdfg_mma.graph.extents import range_length, upper_bound
+from sdfg_mma.graph.extents import range_length
 from sdfg_mma.graph.scopes import in_kernel, root_container
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.products import ProductExpansion
 from sdfg_mma.passes.replacing import ExpansionContext, blamed_on, keep_implicit_addend, replace_by_graph
-from sdfg_mma.product.notation import einsum_words
-
-_UNKNOWN_EXTENT = 100  # only orders the products
+from sdfg_mma.product.notation import einsum_words, pairwise_order
 
 
 @dataclass(frozen=True)
@@ -78,7 +75,7 @@ def _in_pairs(state: dace.SDFGState, node: blas.Einsum) -> tuple[dace.SDFG, dict
 
     sums, step = common_type(*(sdfg.arrays[memlet.data].dtype for memlet in memlets[:-1])), sdfg.add_state("begin")
     pending = list(zip(words, memlets, strict=False))
-    for pair in _order(words, output, extents):
+    for pair in pairwise_order(words, output, extents):
         (left, a), (right, b) = (pending.pop(position) for position in sorted(pair, reverse=True))
         link = blas.Einsum(node.label)
         if pending:
@@ -99,11 +96,3 @@ def _in_pairs(state: dace.SDFGState, node: blas.Einsum) -> tuple[dace.SDFG, dict
         link.add_out_connector("_result")
         step.add_edge(link, "_result", step.add_write(result.data), None, result)
     return sdfg, connectors
-
-
-def _order(words: list[str], output: str, extents: dict[str, Any]) -> list[tuple[int, ...]]:
-    """Pairs of positions in the list of pending operands, to whose end each result goes."""
-    sizes = {index: upper_bound(extent) or _UNKNOWN_EXTENT for index, extent in extents.items()}
-    stand_ins = [np.broadcast_to(np.int8(0), [sizes[index] for index in word]) for word in words]
-    path = np.einsum_path(f"{','.join(words)}->{output}", *stand_ins, optimize=("greedy", 2**62))[0][1:]
-    return path if all(len(step) == 2 for step in path) else [(0, 1)] * (len(words) - 1)

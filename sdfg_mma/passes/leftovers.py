@@ -1,16 +1,15 @@
 """Products that we could not expand. DaCe's own expansions are silently wrong on too many kinds to be given any."""
 
-import dace
+from collections.abc import Mapping
+
+from dace import nodes
 
 from sdfg_mma.errors import MmaError
-from sdfg_mma.passes.decisions import product_nodes
-from sdfg_mma.passes.report import Report
-from sdfg_mma.product.reading import is_ours
+from sdfg_mma.product.reading import is_ours, is_product
 
 
-def check_leftovers(sdfg: dace.SDFG, report: Report) -> None:
+def check_leftovers(refusals: Mapping[nodes.Node, str]) -> None:
     """Raises, unless the user has chosen another implementation for each."""
-    reasons = [entry.reason for entry in report if not entry.expanded]
-    for (_, node), reason in zip(product_nodes(sdfg), reasons, strict=True):
-        if is_ours(node):
+    for node, reason in refusals.items():
+        if is_product(node) and is_ours(node):
             raise MmaError(f"{node.label}: {reason} It is not left to DaCe, unless you set its implementation.")

@@ -10,8 +10,9 @@ from dace import nodes
 
 from sdfg_mma.codegen.guards import place_guards
 from sdfg_mma.codegen.labels import make_labels_identifiers, make_library_labels_identifiers
+from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.fusion.batches import Batching
-from sdfg_mma.fusion.fuse import Notes, fuse, replace_reductions
+from sdfg_mma.fusion.fuse import Notes, PlainSum, fuse, replace_reductions
 from sdfg_mma.passes.constants import substitute_constants
 from sdfg_mma.passes.copies import repair_copies
 from sdfg_mma.passes.decisions import Decision, decide_all
@@ -19,6 +20,7 @@ from sdfg_mma.passes.divisions import pin_divisions
 from sdfg_mma.passes.grids import fit_grids
 from sdfg_mma.passes.leftovers import check_leftovers
 from sdfg_mma.passes.lifetimes import share_temporaries
+from sdfg_mma.passes.lost_subscripts import restore_subscripts
 from sdfg_mma.passes.names import rename_reserved, rename_shadowing
 from sdfg_mma.passes.numpy_rules import follow_numpy
 from sdfg_mma.passes.offload import communicates_on_host, move_arguments_to_gpu, needs_offload, offload
@@ -51,6 +53,7 @@ class Job:
     options: Options
     for_call: bool = False  # as in `compile`: the arguments lie on the GPU too, and no product may be left to DaCe
     notes: Notes = field(default_factory=dict)
+    plain_sums: list[PlainSum] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     refusals: dict[nodes.Node, str] = field(default_factory=dict)
     report: Report = field(default_factory=lambda: Report([]))
@@ -85,11 +88,11 @@ def _fuse(job: Job) -> None:
         return Batching(chain, False, f"the chain is not one kernel, since {obstacle}" if chain.links[1:] else "")
 
     if options.fuse:
-        job.notes = fuse(
+        job.notes, job.plain_sums = fuse(
             job.sdfg, batching, None if obstacle else options.arch, everything_moves=needs_offload(job.sdfg)
         )
     else:
-        replace_reductions(job.sdfg, everything_moves=needs_offload(job.sdfg))
+        job.notes, job.plain_sums = replace_reductions(job.sdfg, everything_moves=needs_offload(job.sdfg))
 
 
 def _offload(job: Job) -> None:
@@ -101,6 +104,10 @@ def _offload(job: Job) -> None:
 
 
 def _decide(job: Job) -> None:
+    for name, reason in job.plain_sums if job.options.strict else ():
+        raise UnsupportedProduct(
+            f"The {name} stays a plain kernel, since {reason}: write it with `@`, or drop `strict`."
+        )
     job.decisions, job.refusals = decide_all(job.sdfg, job.options)
 
 
@@ -112,10 +119,11 @@ def _expand(job: Job) -> None:
 
 
 def _report(job: Job) -> None:
-    job.report = Report.of(job.sdfg, job.refusals, job.options.arch, job.notes)
+    job.report = Report.of(job.sdfg, job.refusals, job.options.arch, job.notes, job.plain_sums)
 
 
 PASSES = (
+    Pass(Phase.NORMALIZE, lambda job: restore_subscripts(job.sdfg)),
     Pass(Phase.NORMALIZE, lambda job: make_labels_identifiers(job.sdfg)),
     Pass(Phase.NORMALIZE, lambda job: rename_reserved(job.sdfg, arguments_too=False)),
     Pass(Phase.NORMALIZE, lambda job: rename_shadowing(job.sdfg)),
@@ -134,7 +142,7 @@ PASSES = (
     Pass(Phase.REPAIR, lambda job: share_temporaries(job.sdfg), only_for_call=True),
     Pass(Phase.REPORT, _report),
     Pass(Phase.REPORT, lambda job: make_library_labels_identifiers(job.sdfg, only_with="<")),
-    Pass(Phase.REPORT, lambda job: check_leftovers(job.sdfg, job.report), only_for_call=True),
+    Pass(Phase.REPORT, lambda job: check_leftovers(job.refusals), only_for_call=True),
     Pass(Phase.REPORT, lambda job: lower_solvers(job.sdfg), only_for_call=True),
     Pass(Phase.REPORT, lambda job: make_library_labels_identifiers(job.sdfg), only_for_call=True),
     Pass(Phase.HOST, lambda job: fit_grids(job.sdfg), only_for_call=True),

@@ -34,6 +34,7 @@ from sdfg_mma.product.flattening import Flattened, flatten
 from sdfg_mma.product.overlap import clash_in
 from sdfg_mma.product.product import Product, open_requirements
 from sdfg_mma.product.reading import edges_by_role, read_contraction
+from sdfg_mma.product.symmetry import with_symmetry
 from sdfg_mma.product.temporaries import widening_of
 
 
@@ -124,7 +125,7 @@ class ProductExpansion:
 
 
 def _read(state: dace.SDFGState, node: nodes.LibraryNode) -> Flattened:
-    work = read_contraction(state, node)
+    work = with_symmetry(read_contraction(state, node))
     return flatten(_with_role_names(work), in_kernel=in_kernel(state, node), may_overlap=clash_in(work) is not None)
 
 
@@ -132,6 +133,8 @@ def _forms(flat: Flattened) -> list[str]:
     work = flat.contraction
     factors = zip(("the left factor", "the right factor"), work.triangles, strict=True)
     remarks = [f"{name} is {triangle}" for name, triangle in factors if triangle]
+    if work.half:
+        remarks.append(f"one triangle is computed{', and mirrored' * work.half.mirrored}")
     if flat.product.has_folded_factor:
         remarks.append("a side of a factor is several indices")
     if work.groups:

@@ -12,6 +12,7 @@ from dace import nodes
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.instructions import MmaInstruction
 from sdfg_mma.arch.tiling import MmaTiling
+from sdfg_mma.fusion.fuse import PlainSum
 from sdfg_mma.graph.scopes import in_program_order
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.nodes.headings import heading_of
@@ -68,13 +69,21 @@ class Report(Sequence[ReportEntry]):
         self.waits: tuple[Wait, ...] = tuple(account.waits) if account else ()
 
     @classmethod
-    def of(cls, sdfg: dace.SDFG, refusals: Mapping[nodes.Node, str], arch: GpuArch, notes: Notes) -> "Report":
+    def of(
+        cls,
+        sdfg: dace.SDFG,
+        refusals: Mapping[nodes.Node, str],
+        arch: GpuArch,
+        notes: Notes,
+        plain_sums: Sequence[PlainSum],
+    ) -> "Report":
         entries = []
         for _, node in in_program_order(sdfg):
             if isinstance(heading := heading_of(node), ProductCheck):
                 entries.append(ReportEntry.of(heading, arch))
             elif is_product(node):
                 entries.append(ReportEntry(name=node.label, reason=refusals[node]))
+        entries += [ReportEntry(name=name, reason=f"it stays a plain kernel, since {why}") for name, why in plain_sums]
         return cls(entries, Account(sdfg, notes))
 
     def __getitem__(self, index: Any) -> Any:

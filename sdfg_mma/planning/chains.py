@@ -16,7 +16,7 @@ from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.product.chain import Chain
-from sdfg_mma.product.contraction import Contraction
+from sdfg_mma.product.contraction import Contraction, factor_of
 from sdfg_mma.product.tensor import Tensor
 
 LONGEST_SIDE = 128
@@ -28,7 +28,7 @@ _RAW_COST = 8  # of loading and converting one value, where ldmatrix brings it f
 
 @dataclass(frozen=True, eq=False)
 class Slot:
-    """Shared memory for an operand of up to two dimensions: one for each team, unless it is common to all elements."""
+    """Shared memory for an operand: one for each team, unless it is common to all elements."""
 
     dtype: dace.typeclass
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ class Planes:
     """A common operand as an instruction wants it: split, padded with zeros, and contiguous along K."""
 
     source: Slot
-    k_dimension: int | None  # of the source; links that sum over different ones cannot share the planes
+    dimensions: tuple[tuple[int, ...], ...]  # of the source, in its side and in K. Only equal ones share the planes
     role: str
     instruction: MmaInstruction
     shape: tuple[int, int, int]  # planes, rows and columns
@@ -60,7 +60,7 @@ class Planes:
 @dataclass(frozen=True)
 class Link:
     work: Contraction
-    sides: tuple[str | None, str | None, str | None]  # the indices that are M, N and K
+    sides: tuple[list[str], ...]  # the indices of M, of N and of K
     slots: dict[str, Slot]  # by role
     tiling: MmaTiling
     planes: dict[str, Planes]  # for A or B
@@ -102,15 +102,20 @@ def plan_chain(arch: GpuArch, chain: Chain, precision: str) -> ChainPlan:
     _check_small(chain)
     loads = [(tensor, _slot_for(chain, tensor)) for tensor in chain.inputs if _is_staged(chain, tensor)]
     current, links = {chain.key(tensor): slot for tensor, slot in loads}, list[Link]()
-    for number, work in enumerate(chain.links):
+    # What the next pass reads again stays where it is.
+    lasting = [tensor for tensor, _ in loads if chain.controls and not chain.changes_with_passes(tensor)]
+    for number, work in enumerate(_oriented(chain, link) for link in chain.links):
         slots = {role: current[chain.key(one)] for role, one in work.sources.items() if chain.key(one) in current}
-        needed = [*chain.outputs, *(one for later in chain.links[number:] for one in later.sources.values())]
+        needed = [*lasting, *chain.outputs, *(one for later in chain.links[number:] for one in later.sources.values())]
         alive = {current.get(chain.key(tensor)) for tensor in needed}
         for role, result in work.tensors.items():
             if role not in work.sources:
                 known = (slot for link in links for slot in link.slots.values())
                 free = [slot for slot in known if slot not in alive and slot not in slots.values()]
-                slots[role] = current[chain.key(result)] = _result_slot(chain, work, result, slots, free)
+                slots[role] = _result_slot(chain, work, result, slots, free)
+                if chain.controls and result.name not in chain.temporaries:
+                    slots[role] = _lasting_slot(current[chain.key(result)], slots, role)
+                current[chain.key(result)] = slots[role]
         links.append(_link(arch, chain, work, slots, precision))
     plan = ChainPlan(links, loads, [(tensor, current[chain.key(tensor)]) for tensor in chain.outputs], 1, _TEAM_WAVES)
     if plan.shared_bytes > arch.shared_bytes:
@@ -128,7 +133,7 @@ def moves_as_span(chain: Chain, tensor: Tensor, slot: Slot, *, gaps: bool) -> bo
 
 
 def _check_small(chain: Chain) -> None:
-    if any(triangle for link in chain.links for triangle in link.triangles):
+    if any(form for link in chain.links for form in (*link.triangles, link.half)):
         raise UnsupportedProduct("it holds a triangular or symmetric matrix")
     for tensor in (tensor for link in chain.links for tensor in link.tensors.values()):
         extents = [tensor.extent(index) for index in chain.inner_indices(tensor)]
@@ -136,7 +141,7 @@ def _check_small(chain: Chain) -> None:
             raise UnsupportedProduct("its matrices have no constant size")
         if max(extents, default=1) > LONGEST_SIDE:
             raise UnsupportedProduct(f"a matrix with a side of {max(extents)} is too large for shared memory")
-        if len(extents) > min(2, len(set(chain.inner_indices(tensor)))):
+        if tensor.affine or len(extents) > len(set(chain.inner_indices(tensor))):
             raise UnsupportedProduct(f"an element of {tensor.name} is no matrix")
     for link in chain.links:
         for tensor in link.tensors.values():
@@ -145,7 +150,7 @@ def _check_small(chain: Chain) -> None:
 
 
 def _is_staged(chain: Chain, tensor: Tensor) -> bool:
-    in_links = any(chain.key(one) == chain.key(tensor) for link in chain.links for one in link.sources.values())
+    in_links = any(chain.key(one) == chain.key(tensor) for link in chain.links for one in link.tensors.values())
     return in_links and not tensor.is_by_value
 
 
@@ -158,7 +163,7 @@ def _slot_for(chain: Chain, tensor: Tensor) -> Slot:
     indices, element = chain.inner_indices(tensor), tensor.dtype.bytes
     shape, strides = tuple(int(tensor.extent(i)) for i in indices), tuple(tensor.stride(i) for i in indices)
     is_free = tensor.name in chain.temporaries or chain.is_common(tensor)  # then only banks matter
-    if not is_free and all(stride.is_number and stride > 0 for stride in strides):
+    if not is_free and len(shape) <= 2 and all(stride.is_number and stride > 0 for stride in strides):
         own = tuple(map(int, strides))
         lines = math.prod(extent for extent, stride in zip(shape, own, strict=True) if stride != 1)
         gaps = _span(shape, own) - math.prod(shape)
@@ -166,6 +171,9 @@ def _slot_for(chain: Chain, tensor: Tensor) -> Slot:
             return Slot(tensor.dtype, shape, own, is_common=False)
     if len(shape) < 2:
         return Slot(tensor.dtype, shape, (1,) * len(shape), chain.is_common(tensor))
+    if len(shape) > 2:  # products may sum over any dimension
+        pitches = itertools.accumulate(shape[:0:-1], lambda inner, extent: _pitch(inner * extent, element), initial=1)
+        return Slot(tensor.dtype, shape, tuple(pitches)[::-1], chain.is_common(tensor))
     fast = _summed_dimension(chain, tensor)
     pitch = _pitch(shape[fast], element)
     return Slot(tensor.dtype, shape, (pitch, 1) if fast else (1, pitch), chain.is_common(tensor))
@@ -188,26 +196,45 @@ def _pitch(length: int, element_bytes: int) -> int:
 def _result_slot(chain: Chain, work: Contraction, result: Tensor, slots: dict[str, Slot], free: list[Slot]) -> Slot:
     """Its own if it is updated in place, else one whose values nothing needs any more, else a new one."""
     readers = {role: one for role, one in work.sources.items() if chain.key(one) == chain.key(result)}
-    if readers and all(role not in ("a", "b") and one.indices == result.indices for role, one in readers.items()):
+    if readers and all(not factor_of(role) and one.indices == result.indices for role, one in readers.items()):
         return slots[next(iter(readers))]
     wanted = _slot_for(chain, result)
     fitting = (slot for slot in free if (slot.dtype, slot.shape, slot.is_common) == (wanted.dtype, wanted.shape, False))
     return next(fitting, wanted)
 
 
-def _extents(work: Contraction, sides: tuple[str | None, ...]) -> tuple[int, ...]:
-    return tuple(int(work.extents[index]) if index else 1 for index in sides)
+def _lasting_slot(own: Slot, slots: dict[str, Slot], role: str) -> Slot:
+    if slots[role] is not own and own in slots.values():
+        raise UnsupportedProduct("a product in its loops overwrites its own factor")
+    return own
+
+
+def _sides(chain: Chain, work: Contraction) -> tuple[list[str], ...]:
+    a, b, y = (chain.inner_indices(tensor) for tensor in (work.a, work.b, work.y))
+    return tuple(
+        [i for i in order if i in one and i not in other] for order, one, other in ((y, a, b), (y, b, a), (a, b, y))
+    )
+
+
+def _oriented(chain: Chain, work: Contraction) -> Contraction:
+    """An instruction has more rows than columns, so a side of several indices takes those."""
+    rows, columns, _ = _sides(chain, work)
+    return work.commuted() if len(columns) > max(1, len(rows)) else work
+
+
+def _extents(work: Contraction, sides: tuple[list[str], ...]) -> tuple[int, ...]:
+    return tuple(math.prod(int(work.extents[index]) for index in side) for side in sides)
 
 
 def _link(arch: GpuArch, chain: Chain, work: Contraction, slots: dict[str, Slot], precision: str) -> Link:
-    a, b, y = (set(chain.inner_indices(tensor)) for tensor in (work.a, work.b, work.y))
-    groups = (a & y) - b, (b & y) - a, (a & b) - y
-    if any(len(group) > 1 for group in groups) or set().union(*groups) != a | b | y or not {"a", "b"} <= slots.keys():
+    m, n, k = _sides(chain, work)
+    used = {index for tensor in (work.a, work.b, work.y) for index in chain.inner_indices(tensor)}
+    if {*m, *n, *k} != used or not {"a", "b"} <= slots.keys():
         raise UnsupportedProduct(f"{work.label} is no plain matrix product in each element")
-    m, n, k = (next(iter(group), None) for group in groups)
     (rows, columns, depth), arithmetic = _extents(work, (m, n, k)), Arithmetic.of(work)
     instruction = next(one for one in arithmetic.instructions(arch, precision) if not one.is_asynchronous)
-    prepared = [role for role in "AB" if slots[role.lower()].is_common and _has_ldmatrix(instruction, role)]
+    common = (role for role, own in zip("AB", work.prologues, strict=True) if slots[role.lower()].is_common and not own)
+    prepared = [role for role in common if _has_ldmatrix(instruction, role)]
     tiling = _tiling(arithmetic.fitted(MmaTiling(instruction=instruction)), (rows, columns), prepared)
 
     line_bytes = round_up(depth, instruction.k) * instruction.input_type.bytes
@@ -217,7 +244,8 @@ def _link(arch: GpuArch, chain: Chain, work: Contraction, slots: dict[str, Slot]
         side, indices = "AB".index(role), chain.inner_indices(work.tensors[role.lower()])
         lines = round_up((rows, columns)[side], tiling.wave_shape[side])
         shape = (tiling.planes[side], lines, line) if role == "A" else (tiling.planes[side], line, lines)
-        planes[role] = Planes(slots[role.lower()], indices.index(k) if k else None, role, instruction, shape)
+        dimensions = tuple(tuple(map(indices.index, own)) for own in ((m, n)[side], k))
+        planes[role] = Planes(slots[role.lower()], dimensions, role, instruction, shape)
     return Link(work, (m, n, k), slots, tiling, planes)
 
 

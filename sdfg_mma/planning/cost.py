@@ -13,6 +13,7 @@ from sdfg_mma.arch.instructions import WARP, Place
 from sdfg_mma.arch.swizzle import SECTOR_BYTES
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.planning.formulas import Number, least, most, rounded_up
+from sdfg_mma.planning.tile_space import makes_squares, tiles_in_half
 
 MOST_SLICES = 256
 # Bytes that one SM moves in a cycle.
@@ -39,6 +40,7 @@ class Size:
     sms: Number
     result_element_bytes: int
     groups: Number = 0  # that the rows fall into, each with tiles of its own
+    is_half: bool = False  # whether only one triangle of the result is computed
     # For each element of A and of B, where gathering and packing compete.
     fetch_steps: tuple[int, int] = (0, 0)
     packing_bytes: tuple[int, int] = (0, 0)
@@ -129,6 +131,8 @@ def _load_rate(arch: GpuArch) -> int:
 
 def _tiles(tiling: MmaTiling, size: Size) -> Number:
     rows, columns = tiling.result_tile
+    if size.is_half and makes_squares((rows, columns)):
+        return size.count * tiles_in_half(rounded_up(size.m, max(rows, columns)), (rows, columns))
     padded = size.m + size.groups * (rows // 2) if size.groups else size.m  # a group's last tile is half full
     return size.count * rounded_up(padded, rows) * rounded_up(size.n, columns)
 

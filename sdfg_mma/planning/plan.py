@@ -9,7 +9,7 @@ from sdfg_mma.arch.instructions import K_AXES, on_bytes
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.arch.types import NIBBLES
 from sdfg_mma.planning.in_load import in_load_tiling
-from sdfg_mma.planning.tile_space import TileSpace
+from sdfg_mma.planning.tile_space import TileSpace, makes_squares
 from sdfg_mma.product.forms import paired
 from sdfg_mma.product.matrix import Matrix, Pair
 from sdfg_mma.product.product import Product
@@ -51,6 +51,8 @@ class Plan:
     def space(self) -> TileSpace:
         product = self.product
         space = TileSpace.of((product.m, product.n, product.k), self.tiling, self.k_block_multiple)
+        if product.half and makes_squares(space.cluster_shape):  # else the epilogue drops the other half
+            space = dataclasses.replace(space, half="lower" if product.half.lower else "upper")
         return dataclasses.replace(space, batch=product.batch, ragged=self.ragged, has_ragged_rows=bool(product.groups))
 
     def window(self, role: str, origin: Pair, shape: Pair) -> Matrix:

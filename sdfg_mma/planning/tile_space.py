@@ -1,14 +1,25 @@
 """A batch of results cut into tiles, and K into blocks: how many there are, and which may cross an edge."""
 
 import functools
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import sympy
-from dace.symbolic import int_ceil
+from dace.symbolic import int_ceil, int_floor
 
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.graph.extents import Extent, exact, provably_multiple
 from sdfg_mma.product.matrix import Batch, Clips
+
+
+def makes_squares(tile: tuple[int, int]) -> bool:
+    return max(tile) % min(tile) == 0
+
+
+def tiles_in_half(squares: Any, tile: tuple[int, int], divide: Callable[[Any, int], Any] = operator.floordiv) -> Any:
+    return divide(squares * (squares + 1), 2) * (max(tile) // min(tile))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +35,7 @@ class TileSpace:
     k_block_multiple: int = 1
     ragged: bool | None = None
     has_ragged_rows: bool = False  # whatever M is, since tiles start where groups do
+    half: str = ""  # "lower" or "upper", if only the tiles that meet that triangle count
 
     @classmethod
     def of(cls, extents: tuple[Extent, Extent, Extent], tiling: MmaTiling, k_block_multiple: int = 1) -> "TileSpace":
@@ -53,7 +65,16 @@ class TileSpace:
     @property
     def tiles(self) -> sympy.Expr:
         """Over the whole batch."""
-        return sympy.Mul(*self.grid, *(extent for _, extent in self.batch))
+        return sympy.Mul(self.tiles_in_matrix, *(extent for _, extent in self.batch))
+
+    @property
+    def tiles_in_matrix(self) -> sympy.Expr:
+        return tiles_in_half(self.squares, self.cluster_shape, int_floor) if self.half else sympy.Mul(*self.grid)
+
+    @property
+    def squares(self) -> sympy.Expr:
+        """Along the diagonal, each as wide as a tile's longer side."""
+        return int_ceil(self.extents[0], max(self.cluster_shape))
 
     @property
     def k_blocks(self) -> sympy.Expr:
@@ -72,7 +93,10 @@ class TileSpace:
     @functools.cached_property
     def _crosses(self) -> list[bool]:
         units = (*self.block_shape, self.k_depth)
-        padded_units = (*self.cluster_shape, self.k_block_multiple * self.k_depth)
+        padded_units = (
+            *([max(self.cluster_shape)] * 2 if self.half else self.cluster_shape),
+            self.k_block_multiple * self.k_depth,
+        )
         crosses = []
         for extent, unit, padded in zip(self.extents, units, padded_units, strict=True):
             is_promised = self.ragged is False and padded == unit

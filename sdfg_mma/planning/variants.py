@@ -58,7 +58,7 @@ def choose_variants(arch: GpuArch, product: Product, constraints: Constraints, w
     probes = _GROUP_PROBES if product.groups else _FOLDED_PROBES if product.has_folded_factor else _PROBES
     sizes = [size_of(arch, product, probe) for probe in probes]
     sizes = list(dict.fromkeys(sizes[:1] if constraints.has_hints else sizes))
-    is_special = constraints.has_hints or product.lookups or product.has_folded_factor
+    is_special = constraints.has_hints or product.lookups or product.has_folded_factor or product.half
     measured = {} if is_special else _applicable(product, constraints, winners, legal)
     rule = _Rule(arch, product)
     is_constant = all(extent.is_number for extent in _extents(product))

@@ -47,6 +47,12 @@ class Contraction:
     picks: dict[str, Tensor] = field(default_factory=dict)  # indices that are not run over, but read from an array
     groups: Groups | None = None
     prologues: tuple[Prologue | None, Prologue | None] = (None, None)  # with one, a or b only gives the operand's shape
+    half: Triangle | None = None  # the part of y that is computed, along (SQUARE, OTHER_SQUARE)
+    related: None = None
+
+    @property
+    def keeps_other_half(self) -> bool:
+        return self.half is not None and not self.half.mirrored
 
     @property
     def lookups(self) -> dict[str, Tensor]:
@@ -116,6 +122,10 @@ class Contraction:
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Contraction":
         return self.with_tensors({role: change(tensor) for role, tensor in self.tensors.items()})
 
+    def with_programs(self, change: Callable[[Elementwise], Elementwise]) -> "Contraction":
+        a, b = (one and Prologue(change(one.program), one.result) for one in self.prologues)
+        return dataclasses.replace(self, prologues=(a, b), epilogue=self.epilogue and change(self.epilogue))
+
     def with_epilogue(self, epilogue: Elementwise) -> "Contraction":
         is_idle = [value for value, _ in epilogue.stores] == [PRODUCT] and not epilogue.steps
         return dataclasses.replace(self, y=epilogue.stores[0][1], epilogue=None if is_idle else epilogue)
@@ -124,14 +134,15 @@ class Contraction:
         """In ranges, factors and formulas, though not in the containers' descriptors."""
         alpha, beta = substitute(self.alpha, values), substitute(self.beta, values)
         work = self.mapped(lambda tensor: tensor.substituted(values))
-        epilogue = work.epilogue and work.epilogue.substituted(values)
+        work = work.with_programs(lambda program: program.substituted(values))
         scales = substitute(self.scales[0], values), substitute(self.scales[1], values)
-        return dataclasses.replace(work, alpha=alpha, beta=beta, scales=scales, epilogue=epilogue)
+        return dataclasses.replace(work, alpha=alpha, beta=beta, scales=scales)
 
     def split(self, parts: Parts) -> "Contraction":
         """As `Tensor.split`."""
         work = self.mapped(lambda tensor: tensor.split(parts))
-        return dataclasses.replace(work, epilogue=self.epilogue and self.epilogue.split(parts))
+        whole = self.with_programs(lambda program: program.split(parts))
+        return dataclasses.replace(work, prologues=whole.prologues, epilogue=whole.epilogue)
 
     def noting(self, *fused: str, remark: str = "") -> "Contraction":
         remarks = tuple(dict.fromkeys(filter(None, (*self.remarks, remark))))

@@ -13,7 +13,7 @@ from dace import data
 from sdfg_mma.graph.extents import exact, symbols_of, unravel
 from sdfg_mma.product.contraction import Contraction, factor_of, is_result
 from sdfg_mma.product.elementwise import Elementwise, position
-from sdfg_mma.product.forms import SQUARE, Formed
+from sdfg_mma.product.forms import OTHER_SQUARE, SQUARE, Formed
 from sdfg_mma.product.indirection import Pick, RowGroups
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Batch, Fold, Matrix, coalesced
@@ -93,7 +93,7 @@ def _own_indices(work: Contraction, side: str) -> list[str]:
     """Those of the result that only one factor has."""
     own, other = (set(tensor.own_indices) for tensor in (work.a, work.b)[:: 1 if side == "m" else -1])
     own -= other | {index for array in work.picks.values() for index in array.own_indices}
-    own &= {SQUARE} if work.triangles[side == "n"] else own
+    own &= {SQUARE, OTHER_SQUARE} if work.triangles[side == "n"] or work.half else own
     return _without_units([index for index in work.y.own_indices if index in own], work.extents)
 
 
@@ -160,6 +160,8 @@ class _Flattener:
         shared = ("alpha", "beta", "debuginfo", "symbol_types", "accumulator_type", "conjugated", "scales")
         details = {name: getattr(contraction, name) for name in shared}
         fields |= self._indirection(contraction)
+        if half := contraction.half:
+            fields["half"] = half.transposed() if SQUARE in contraction.b.own_indices else half
         self.result.product = Product(
             contraction.label, more_requirements=tuple(self._requirements(contraction)), **fields, **details
         )
@@ -216,7 +218,7 @@ class _Flattener:
             self.tensors[role], steps = route[-1], list(itertools.pairwise(route))
             if is_result(role):
                 self.result.copies_after += [(later, earlier) for earlier, later in reversed(steps)]
-            else:
+            if not is_result(role) or self.result.contraction.keeps_other_half:
                 self.result.copies_before += steps
 
     def _dense(self, like: Tensor, indices: list[str], storage: dace.StorageType) -> Tensor:

@@ -15,6 +15,7 @@ from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Clips, Matrix, Pair
 
 SQUARE = "mma_square"  # the index of a triangle's side that is not summed over
+OTHER_SQUARE = "mma_other_square"  # beside it, that of the columns of a result of which only a triangle is computed
 
 
 @dataclass(frozen=True)

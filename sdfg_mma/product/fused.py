@@ -12,7 +12,7 @@ from dace import data, properties
 
 from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.graph.extents import exact, provably_equal, symbols_of
-from sdfg_mma.product.chain import Chain
+from sdfg_mma.product.chain import Chain, Control
 from sdfg_mma.product.contraction import UNSCALED, Contraction, is_result
 from sdfg_mma.product.elementwise import Elementwise, Reduction, Step, position
 from sdfg_mma.product.forms import Triangle
@@ -23,8 +23,9 @@ from sdfg_mma.product.saved_node import SavedByPublicName
 from sdfg_mma.product.tensor import Mode, Tensor
 
 IMPLEMENTATION = "MMA"
-FORMATS = 1, 2, 3  # a node is written in the first that can hold it
+FORMATS = 1, 2, 3, 4  # a node is written in the first that can hold it
 _SINCE = {"scale_a": 2, "affine": 3, "over": 3, "prologues": 3, "nest": 3}  # the format that brought a key
+_SINCE |= dict.fromkeys(("half", "related", "controls"), 4)
 Record = dict[str, Any]
 Connected = Callable[[str], Tensor]  # gives the tensor at a connector, without indices
 
@@ -81,6 +82,8 @@ class FusedNode(SavedByPublicName):
             forms["prologues"] = [
                 one and self._save_program(one.program) | {"result": one.result} for one in work.prologues
             ]
+        if work.half:
+            forms["half"] = vars(work.half)
         return notes | factors | forms | {"operands": operands, "accumulator_type": sums, "epilogue": epilogue}
 
     def _save_program(self, program: Elementwise) -> Record:
@@ -117,6 +120,7 @@ class FusedNode(SavedByPublicName):
             picks={index: tensors[f"pick_{number}"] for number, index in enumerate(record.get("picked", ()))},
             groups=groups and Groups(groups[0], groups[1], tensors["starts"], tensors["stops"]),
             prologues=(first, second),
+            half=Triangle(**record["half"]) if "half" in record else None,
         )
 
     def _load_program(self, record: Record) -> Elementwise:
@@ -169,6 +173,8 @@ class FusedProduct(FusedNode):
         sources = {f"_{role}": tensor for role, tensor in work.sources.items()}
         results = {f"_{role}": tensor for role, tensor in work.tensors.items() if role not in work.sources}
         node._connect(state, sources, results)
+        for edge in state.out_edges(node) if work.half else ():
+            edge.data.dynamic = True  # the other triangle keeps its values
         return node
 
     def contraction(self, connected: Connected, declared: dict[str, dace.typeclass]) -> Contraction:
@@ -202,6 +208,9 @@ class ProductChain(FusedNode):
         node = cls(chain.links[-1].label)
         node.debuginfo = chain.debuginfo
         sources = {f"_in_{number}": tensor for number, tensor in enumerate(chain.inputs)}
+        for connector, tensor in sources.items():
+            if any(tensor.access is result.access for result in chain.outputs):
+                sources[connector] = dataclasses.replace(tensor, access=dace.nodes.AccessNode(tensor.name))
         results = {f"_out_{number}": tensor for number, tensor in enumerate(chain.outputs)}
         connectors = {chain.key(tensor): connector for connector, tensor in (sources | results).items()}
 
@@ -211,7 +220,15 @@ class ProductChain(FusedNode):
             return {"temporary": tensor.name, "type": tensor.dtype.to_string(), "shape": [*map(int, tensor.lengths)]}
 
         picks = {index: place(index, tensor) | node._save_indices(tensor) for index, tensor in chain.picks.items()}
-        node._describe(links=[node._save(link, place) for link in chain.links], batch=chain.batch_indices, picks=picks)
+        controls = [
+            {"kind": one.kind, "name": one.name, "terms": [*map(node._term, one.terms)]}
+            | {"array": one.array and place("", one.array) | node._save_indices(one.array)}
+            for one in chain.controls
+        ]
+        links = [node._save(link, place) for link in chain.links]
+        node._describe(
+            links=links, batch=chain.batch_indices, picks=picks, **{"controls": controls} if controls else {}
+        )
         node._connect(state, sources, results)
         return node
 
@@ -220,7 +237,16 @@ class ProductChain(FusedNode):
         links = tuple(self._load(link, connected, declared) for link in record["links"])
         picks = {index: self._load_tensor(tensor, connected) for index, tensor in record["picks"].items()}
         temporaries = {tensor.name for link in links for tensor in link.results if tensor.access is None}
-        return Chain(links, tuple(record["batch"]), picks, frozenset(temporaries))
+        controls = tuple(
+            Control(
+                one["kind"],
+                one["name"],
+                tuple(exact(self.terms[term]) for term in one["terms"]),
+                one["array"] and self._load_tensor(one["array"], connected),
+            )
+            for one in record.get("controls", ())
+        )
+        return Chain(links, tuple(record["batch"]), picks, frozenset(temporaries), controls)
 
 
 @dace.library.node

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import dace
 import sympy
@@ -21,6 +21,20 @@ Clips = tuple[bool, bool]
 Batch = tuple[tuple[dace.symbol, sympy.Expr], ...]  # indices, each with its extent
 Fold = tuple[tuple[sympy.Expr, sympy.Expr], ...]  # the extent and the stride of each index of a side, the slowest first
 _NOT_UNIT = sympy.Integer(2)
+
+
+class Mask(NamedTuple):
+    """Only the elements that lie at least `distance` below a diagonal count, or that far above it."""
+
+    lower: bool
+    distance: Extent
+
+    def at(self, corner: Pair) -> "Mask":
+        """For a window that starts there."""
+        return Mask(self.lower, self.distance + (corner[1] - corner[0]) * (1 if self.lower else -1))
+
+    def keeps(self, row: Extent, column: Extent) -> sympy.Basic:
+        return sympy.Ge(row - column if self.lower else column - row, self.distance)
 
 
 def coalesced(modes: Iterable[tuple[Extent, Extent]]) -> Fold:
@@ -50,6 +64,7 @@ class Matrix:
     clips: Clips = (False, False)  # whether the rows, and the columns, may be fewer than were asked of `window`
     batch: Batch = ()
     folds: tuple[Fold, Fold] = ((), ())
+    mask: Mask | None = None  # of a window, which is then clipped too
 
     @classmethod
     def of(

@@ -5,16 +5,18 @@ import string
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import sympy
 from dace.libraries import blas
 from dace.libraries.linalg import TensorDot
 
 from sdfg_mma.errors import UnsupportedProduct
-from sdfg_mma.graph.extents import canonical
+from sdfg_mma.graph.extents import canonical, upper_bound
 from sdfg_mma.product.structured import StructuredProduct
 from sdfg_mma.product.tensor import Indices
 
 _BATCH = string.ascii_uppercase
+_UNKNOWN_EXTENT = 100  # only orders the products
 
 
 def indices_of(node: Any, lengths: Sequence[list[sympy.Expr]]) -> list[Indices]:
@@ -45,6 +47,18 @@ def einsum_words(text: str) -> tuple[list[str], str]:
     if len(set(output)) < len(output):
         raise UnsupportedProduct(f"its einsum_str {text!r} repeats an index in the result; name each once")
     return inputs.split(","), output if arrow else "".join(implied)
+
+
+def pairwise_order(
+    words: Sequence[Sequence[str]], output: Sequence[str], extents: dict[str, Any]
+) -> list[tuple[int, ...]]:
+    """Pairs of positions in the list of pending operands, to whose end each result goes."""
+    numbers, operands = {index: number for number, index in enumerate(extents)}, list[Any]()
+    for word in words:
+        shape = [upper_bound(extents[index]) or _UNKNOWN_EXTENT for index in word]
+        operands += [np.broadcast_to(np.int8(0), shape), [numbers[index] for index in word]]
+    path = np.einsum_path(*operands, [numbers[index] for index in output], optimize=("greedy", 2**62))[0][1:]
+    return path if all(len(step) == 2 for step in path) else [(0, 1)] * (len(words) - 1)
 
 
 def _ways_to_squeeze(lengths: list[sympy.Expr]) -> Iterator[list[int]]:

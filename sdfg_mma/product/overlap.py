@@ -10,6 +10,8 @@ from sdfg_mma.product.tensor import Tensor
 
 
 def may_overlap(one: Tensor, other: Tensor) -> bool:
+    if None in (one.root, other.root):  # a temporary that has no container yet
+        return one.name == other.name
     if one.root != other.root:
         roots = [owner.arrays[name] for owner, name in (one.root, other.root)]
         may_alias = not any(desc.transient for desc in roots) and any(getattr(d, "may_alias", False) for d in roots)

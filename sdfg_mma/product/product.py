@@ -12,7 +12,7 @@ from sdfg_mma.errors import MmaError
 from sdfg_mma.graph.extents import Extent, canonical, exact, symbols_of
 from sdfg_mma.product.contraction import UNSCALED, Scales
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Operand, transposed
-from sdfg_mma.product.forms import triangle_of
+from sdfg_mma.product.forms import Triangle, triangle_of
 from sdfg_mma.product.indirection import Pick, RowGroups
 from sdfg_mma.product.matrix import Batch, Matrix
 from sdfg_mma.product.prologue import Computed, sources_of
@@ -68,6 +68,7 @@ class Product:
     scales: Scales = UNSCALED
     picks: tuple[Pick, ...] = ()
     groups: RowGroups | None = None
+    half: Triangle | None = None  # the part of y that is computed
 
     @property
     def m(self) -> sympy.Expr:
@@ -164,6 +165,7 @@ class Product:
         assert self.groups is None
         changed: dict[str, Any] = {name: getattr(self, name)[::-1] for name in ("conjugated", "scales")}
         changed |= {"a": self.b.transposed(), "b": self.a.transposed(), "y": self.y.transposed()}
+        changed["half"] = self.half and self.half.transposed()
         changed["addend"] = self.addend and self.addend.transposed()
         changed["epilogue"] = self.epilogue and transposed(self.epilogue)
         return dataclasses.replace(self, **changed)
@@ -211,6 +213,7 @@ class Product:
         """That the shapes agree."""
         pairs = [
             *((*matrix.shape, NOT_SQUARE) for matrix in (self.a, self.b) if triangle_of(matrix)),
+            *([(self.m, self.n, NOT_SQUARE)] if self.half else []),
             (self.k, self.b.shape[0], "K differs between A's columns and B's rows; make them equal"),
             (self.m, self.result_shape[0], "M differs between A's rows and the result's; make them equal"),
             (self.n, self.result_shape[1], "N differs between B's columns and the result's; make them equal"),

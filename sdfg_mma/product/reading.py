@@ -18,11 +18,11 @@ from sdfg_mma.graph.extents import exact, provably_equal, range_length
 from sdfg_mma.graph.scopes import access_of, in_kernel, root_of_access, subset_in
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.contraction import Contraction
-from sdfg_mma.product.forms import SQUARE
+from sdfg_mma.product.forms import OTHER_SQUARE, SQUARE
 from sdfg_mma.product.fused import IMPLEMENTATION, Connected, FusedMap, FusedProduct, GroupedProduct, ProductChain
 from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.notation import indices_of
-from sdfg_mma.product.structured import StructuredProduct, Symm, Symv, Trmm
+from sdfg_mma.product.structured import StructuredProduct, Symm, Symv, Syrk, Trmm
 from sdfg_mma.product.tensor import Tensor
 
 _FACTOR_CONNECTORS = {
@@ -33,7 +33,7 @@ _FACTOR_CONNECTORS = {
     blas.Dot: ("_x", "_y"),
     TensorDot: ("_left_tensor", "_right_tensor"),
 }
-PRODUCT_NODES = (*_FACTOR_CONNECTORS, blas.Einsum, Trmm, Symm, Symv, FusedProduct, GroupedProduct, ProductChain)
+PRODUCT_NODES = (*_FACTOR_CONNECTORS, blas.Einsum, Trmm, Symm, Symv, Syrk, FusedProduct, GroupedProduct, ProductChain)
 
 
 def is_product(node: Any) -> bool:
@@ -148,6 +148,9 @@ def _check_gemv_sizes(node: blas.Gemv, matrix: Tensor) -> None:
 
 
 def _with_triangle(work: Contraction, node: StructuredProduct) -> Contraction:
+    if isinstance(node, Syrk):
+        work = work.mapped(lambda tensor: tensor.renamed({"m": SQUARE, "n": OTHER_SQUARE}))
+        return dataclasses.replace(work, half=node.triangle, conjugated=node.conjugated)
     order, side = (1, "m") if node.is_left else (-1, "n")
     forms: dict[str, Any] = {
         "triangles": (node.triangle, None)[::order],

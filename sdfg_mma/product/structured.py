@@ -117,6 +117,42 @@ class Symv(Symm):
         return ("mk", "k", "m") if self.is_left else ("k", "kn", "n")
 
 
+@dace.library.node
+class Syrk(StructuredProduct):
+    """One triangle of _c = alpha * _a @ _b.T + beta * _c, or with _a.T @ _b. _a and _b are one matrix.
+
+    The other triangle keeps its values, so _c is an input whatever beta is.
+    """
+
+    implementations: ClassVar[dict[str, type]] = {}
+
+    trans = properties.Property(dtype=str, default="N", desc='"N", "T" to transpose the left factor, or "C"')
+    hermitian = properties.Property(dtype=bool, default=False, desc="Whether the transposed factor is conjugated")
+
+    def __init__(self, name: str, *, trans: str | bool = "N", hermitian: bool = False, **common: Any) -> None:
+        super().__init__(name, **common)
+        self.add_in_connector("_c", force=True)
+        self.trans = _choice(name, "trans", trans, _TRANSPOSITIONS)
+        self.hermitian = _flag(name, "hermitian", hermitian) or self.trans == "C"
+
+    @property
+    def transposes(self) -> bool:
+        return bool(self.trans != "N")
+
+    @property
+    def conjugated(self) -> tuple[bool, bool]:
+        return self.hermitian and self.transposes, self.hermitian and not self.transposes
+
+    @property
+    def triangle(self) -> Triangle:
+        """Of the result."""
+        return Triangle(self.lower, hermitian=self.hermitian)
+
+    @property
+    def words(self) -> tuple[str, str, str]:
+        return ("km", "kn", "mn") if self.transposes else ("mk", "nk", "mn")
+
+
 def _flag(node: str, name: str, value: Any) -> bool:
     if isinstance(value, str) or value not in (True, False, sympy.true, sympy.false):
         raise MmaError(f"{node}: {name} is {value!r}; pass a constant True or False.")
