@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import sdfg_mma
 from cases.oracle import check_like_numpy, plain_function
+from cases.random_spellings import spellings
 
 SIDE = 8
 TYPES = {"A": "float64", "B": "float32", "C": "float64"}
@@ -192,6 +193,7 @@ def cases(draw):
             st.sampled_from([n for n, line in enumerate([*lines, "end"]) if line[0] != " " and line != "else:"])
         )
         lines[place:place] = draw(between_products(product))
+    lines += draw(spellings())
     lines.append(f"return x, {draw(values(draw(LENGTHS), draw(LENGTHS), False))}")
     return Case(
         "\n".join(f"    {line}" for line in lines),

@@ -68,7 +68,7 @@ def expand_mma_standalone(
     tiling = direct_tiling(gpu, product) if tiling is None else fitted_tiling(gpu, product, tiling)
     multiple = positive_integer("k_block_multiple", k_block_multiple)
     dispatch = plan_dispatch(gpu, product, Variants((tiling,)), ragged=ragged, k_block_multiple=multiple)
-    body = host_graph(dispatch, Provenance(subject=product.label, remarks=[remark_on(gpu, product, tiling)]))
+    body = host_graph(dispatch, [Provenance(subject=product.label, remarks=[remark_on(gpu, product, tiling)])])
 
     state, buffers = sdfg.add_state("product"), dict(zip((y.name, a.name, b.name), names, strict=True))
     node = state.add_nested_sdfg(body, {matrix.name: None for matrix in product.inputs}, {y.name: None})

@@ -19,6 +19,11 @@ class WaveTile(NamedTuple):
 
     fragments: Fragments
     offset: Pair = (0, 0)
+    others: tuple[Fragments, ...] = ()  # the sums of further right factors
+
+    @property
+    def all_sums(self) -> list[Fragments]:
+        return [self.fragments, *self.others]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -28,24 +33,29 @@ class WaveTile(NamedTuple):
         """Counted in fragments."""
         rows, columns = self.fragments.instruction.y.shape
         offset = self.offset[0] + rows * first[0], self.offset[1] + columns * first[1]
-        return WaveTile(self.fragments.part(first, grid), offset)
+        return WaveTile(self.fragments.part(first, grid), offset, tuple(one.part(first, grid) for one in self.others))
 
 
 class Accumulator:
     def __init__(self, g: DeviceBuilder, tiling: MmaTiling, offset: Pair, conjugated: Flags) -> None:
         """`offset` is where the wave's part of the block's tile starts."""
         self.g, self.tiling, self.offset, self.conjugated = g, tiling, offset, conjugated
-        self.sums = g.fragments("accumulators", tiling.instruction, "Y", tiling.fragment_grid("Y"))
+        self.by_factor = {
+            name: g.fragments("accumulators", tiling.instruction, "Y", tiling.fragment_grid("Y"))
+            for name in tiling.right_factors
+        }
 
     def clear(self) -> None:
-        self.g.zero(self.sums)
+        for sums in self.by_factor.values():
+            self.g.zero(sums)
 
     def multiply(self, stage: Any) -> None:
         """Adds the product of the stage's A and B, and releases the stage."""
         raise NotImplementedError
 
     def result(self) -> WaveTile:
-        return WaveTile(self.sums, self.offset)
+        first, *others = self.by_factor.values()
+        return WaveTile(first, self.offset, tuple(others))
 
     def step_offset(self, role: str, k_step: Extent) -> Pair:
         """Where a wave's operand for one instruction's depth starts in a stage."""

@@ -1,6 +1,6 @@
 """Multiplying without tensor cores, and adding up what the lanes and the warps of a block hold apart."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import sympy
@@ -35,23 +35,27 @@ def multiply_plainly(
 
 
 @contextmanager
-def summed_over_block(g: DeviceBuilder, sums: Fragments, wave: Extent, waves: int) -> Iterator[None]:
+def summed_over_block(g: DeviceBuilder, all_sums: Sequence[Fragments], wave: Extent, waves: int) -> Iterator[None]:
     """First over the lanes of each wave, then over the waves in their order. The body runs where the totals are."""
-    is_first_holder = sympy.true
-    if copy_bits := sums.instruction.y.copy_bits:
-        g.sum_over_lanes(sums)
+    like, is_first_holder = all_sums[0], sympy.true
+    if copy_bits := like.instruction.y.copy_bits:
+        for sums in all_sums:
+            g.sum_over_lanes(sums)
         is_first_holder = sympy.Eq(bitwise_and(g.thread, sum(copy_bits)), 0)
     if waves > 1:
-        rows, columns = sums.shape
-        strides = (1, rows) if sums.instruction.m > 1 else (columns, 1)  # lanes in distinct banks
-        shared = g.shared("wave_sums", sums.dtype, (waves, rows, columns), strides=(rows * columns, *strides))
+        (rows, columns), count = like.shape, len(all_sums) * waves
+        strides = rows * columns, *((1, rows) if like.instruction.m > 1 else (columns, 1))  # lanes in distinct banks
+        purpose = f"wave_sums {like.dtype} {count} {strides}"
+        shared = g.once(purpose, lambda: g.shared("wave_sums", like.dtype, (count, rows, columns), strides=strides))
         with g.branch("first_holder", is_first_holder):
-            g.store("share_Y", sums, Matrix.whole(*shared, wave))
+            for number, sums in enumerate(all_sums):
+                g.store("share_Y", sums, Matrix.whole(*shared, number * waves + wave))
         g.synchronize("block")
     with g.branch("first_wave", sympy.And(is_first_holder, sympy.Eq(wave, 0))):
         if waves > 1:
-            addend = g.fragments_like("other_sums", sums)
+            addend = g.fragments_like("other_sums", like)
             with g.loop("other_wave", 1, waves) as other:
-                g.load(addend, Matrix.whole(*shared, other))
-                g.add_into(sums, addend)
+                for number, sums in enumerate(all_sums):
+                    g.load(addend, Matrix.whole(*shared, number * waves + other))
+                    g.add_into(sums, addend)
         yield

@@ -22,8 +22,9 @@ class WarpAccumulator(Accumulator):
         a, b = (planes_of(self.operand_registers(role)) for role in "AB")
         with self.g.unrolled("k_step", self.tiling.k_steps) as k_step:
             stage.load("A", a, self.step_offset("A", k_step))
-            stage.load("B", b, self.step_offset("B", k_step))
-            multiply_planes(self.g, self.tiling, self.sums, a, b, self.conjugated, stage.k_block)
+            for name, sums in self.by_factor.items():
+                stage.load(name, b, self.step_offset("B", k_step))
+                multiply_planes(self.g, self.tiling, sums, a, b, self.conjugated, stage.k_block)
         if self.tiling.is_staged:
             self.g.synchronize("wave")  # one lane releases the stage for all
         stage.release()
@@ -34,11 +35,11 @@ class PrefetchingAccumulator(Accumulator):
 
     def __init__(self, g: DeviceBuilder, tiling: MmaTiling, offset: Pair, conjugated: Flags) -> None:
         super().__init__(g, tiling, offset, conjugated)
-        self._registers = {role: self.operand_registers(role, 2) for role in "AB"}
+        self._registers = {name: self.operand_registers(name[0], 2) for name in ("A", *self.by_factor)}
 
     def prefetch(self, stages: Stages, k_step: Extent = 0) -> None:
-        for role in "AB":
-            stages.load(role, self._planes(role, k_step), self.step_offset(role, k_step))
+        for name in self._registers:
+            stages.load(name, self._planes(name, k_step), self.step_offset(name[0], k_step))
 
     def multiply(self, stage: CpAsyncStage) -> None:
         g, steps = self.g, self.tiling.k_steps
@@ -48,8 +49,9 @@ class PrefetchingAccumulator(Accumulator):
             self.prefetch(stage.pipeline.stages, CMod(k_step + 1, steps))
             with g.branch("first_step", sympy.Eq(k_step, 0)):
                 stage.refill_previous()
-            a, b = self._planes("A", k_step), self._planes("B", k_step)
-            multiply_planes(g, self.tiling, self.sums, a, b, self.conjugated, stage.k_block)
+            for name, sums in self.by_factor.items():
+                a, b = self._planes("A", k_step), self._planes(name, k_step)
+                multiply_planes(g, self.tiling, sums, a, b, self.conjugated, stage.k_block)
 
     def _planes(self, role: str, k_step: Extent) -> list[Fragments]:
         return planes_of(self._registers[role], CMod(k_step, 2))

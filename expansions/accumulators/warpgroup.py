@@ -1,5 +1,7 @@
 """Accumulators of wgmma, which reads a stage by itself while the warpgroup goes on."""
 
+import functools
+
 from sdfg_mma.arch.instructions import Place
 from sdfg_mma.arch.terms import Flags, Term
 from sdfg_mma.arch.tiling import MmaTiling
@@ -14,16 +16,20 @@ from sdfg_mma.product.matrix import Matrix, Pair
 class _Warpgroup(Accumulator):
     _a_registers: Fragments | None = None
 
-    def _issue(self, stage: TmaStage, into: Fragments, terms: list[Term], *, overwrites: bool = False) -> None:
-        """Starts the wgmmas of one K block, as one commit group."""
+    def _issue(
+        self, stage: TmaStage, into: dict[str, Fragments], terms: list[Term], *, overwrites: bool = False
+    ) -> None:
+        """Starts the wgmmas of one K block with each of these right factors, as one commit group."""
         g = self.g
-        g.fence("mma", into)
+        for sums in into.values():
+            g.fence("mma", sums)
         for term in terms:
             with g.unrolled("k_step", self.tiling.k_steps) as k_step:
-                a, b = self._operand(stage, "A", term.a, k_step), self._operand(stage, "B", term.b, k_step)
                 continues = k_step if overwrites and term is terms[0] else 1
                 negated = term.is_negated(self.conjugated)
-                g.mma(into, a, b, k_block=stage.k_block, continues=continues, negated=negated)
+                for name, sums in into.items():
+                    a, b = self._operand(stage, "A", term.a, k_step), self._operand(stage, name, term.b, k_step)
+                    g.mma(sums, a, b, k_block=stage.k_block, continues=continues, negated=negated)
         g.commit("mma")
 
     def _operand(self, stage: TmaStage, role: str, plane: int, k_step: Extent) -> Fragments | Matrix:
@@ -39,11 +45,12 @@ class OverlappingAccumulator(_Warpgroup):
     """One K block's wgmmas are always under way, so it releases each stage a K block late."""
 
     def multiply(self, stage: TmaStage) -> None:
-        self._issue(stage, self.sums, self.tiling.terms)
+        self._issue(stage, self.by_factor, self.tiling.terms)
         self.g.wait("mma", pending=1)
         stage.release_previous()
         # The last wait must precede the join with the path that skips the loop, or ptxas may serialize the wgmmas.
-        stage.after_loop.extend([lambda: self.g.wait("mma", accumulators=self.sums), stage.release_last])
+        waits = (functools.partial(self.g.wait, "mma", accumulators=sums) for sums in self.by_factor.values())
+        stage.after_loop.extend([*waits, stage.release_last])
 
 
 class WaitingAccumulator(_Warpgroup):
@@ -54,7 +61,7 @@ class WaitingAccumulator(_Warpgroup):
         if tiling.instruction.place("A") == Place.REGISTERS:
             self._a_registers = self.operand_registers("A", tiling.k_steps)
         if tiling.promotes:
-            self._run_sums = g.fragments("run_sums", tiling.instruction.issued, "Y", self.sums.grid)
+            self._run_sums = g.fragments("run_sums", tiling.instruction.issued, "Y", tiling.fragment_grid("Y"))
 
     def clear(self) -> None:
         super().clear()
@@ -68,17 +75,18 @@ class WaitingAccumulator(_Warpgroup):
                 stage.load("A", planes_of(self._a_registers, k_step), self.step_offset("A", k_step))
             g.synchronize("wave")  # one thread releases the stage for all
 
-        def sum_run(terms: list[Term]) -> None:
-            into = self._run_sums if tiling.promotes else self.sums
-            self._issue(stage, into, terms, overwrites=tiling.promotes)
+        def sum_run(name: str, terms: list[Term]) -> None:
+            into = self._run_sums if tiling.promotes else self.by_factor[name]
+            self._issue(stage, {name: into}, terms, overwrites=tiling.promotes)
             g.wait("mma", accumulators=into)
-            if terms[0].component == tiling.instruction.components - 1:
+            if terms[0].component == tiling.instruction.components - 1 and name == tiling.right_factors[-1]:
                 stage.release()
 
-        if tiling.promotes:
-            add_in_runs(g, tiling, self.sums, self._run_sums, sum_run)
-        else:
-            sum_run(tiling.terms)
+        for name, sums in self.by_factor.items():
+            if tiling.promotes:
+                add_in_runs(g, tiling, sums, self._run_sums, functools.partial(sum_run, name))
+            else:
+                sum_run(name, tiling.terms)
 
 
 def warpgroup_accumulator(g: DeviceBuilder, tiling: MmaTiling, offset: Pair, conjugated: Flags) -> Accumulator:

@@ -1,7 +1,7 @@
 """The body of one thread block: its shared memory, and the blocks that copy, wait and tell threads apart."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import dace
@@ -66,6 +66,7 @@ class DeviceBuilder(FragmentBlocks):
         super().__init__(name, debuginfo, symbols)
         self.arch, self._wave = arch, wave
         self.block: Extent = 0
+        self._common: dict[str, Container] = {}
         self.thread = self.variable("thread")
 
     # ---- shared memory
@@ -73,6 +74,12 @@ class DeviceBuilder(FragmentBlocks):
     def shared(self, name: str, dtype: dace.typeclass, shape: tuple[int, ...], **layout: Any) -> Container:
         desc = data.Array(dtype, shape, storage=_SHARED, lifetime=dace.AllocationLifetime.SDFG, **layout)
         return self.transient(name, desc)
+
+    def once(self, purpose: str, allocate: Callable[[], Container]) -> Container:
+        """For a buffer that related products use in turn."""
+        if purpose not in self._common:
+            self._common[purpose] = allocate()
+        return self._common[purpose]
 
     def shared_tiles(
         self,

@@ -111,8 +111,10 @@ class Finisher:
         def registers(name: str, value: int) -> Fragments:
             return g.fragments_like(name, tile.fragments, fused.types[value])
 
-        held = {PRODUCT: registers("rounded", PRODUCT)}
-        g.convert("round_Y", tile.fragments, held[PRODUCT])
+        held, related = {}, self.product.related
+        for value, sums in zip((PRODUCT, *(related.values if related else ())), tile.all_sums, strict=True):
+            held[value] = registers("rounded", value)
+            g.convert("round_Y", sums, held[value])
         for value, operand in fused.loads:
             if isinstance(operand, Matrix):
                 held[value] = registers("operand", value)

@@ -24,6 +24,11 @@ class Slices:
 
     sums: Matrix  # the slice is the first index of its batch. Its lines are padded to whole sectors
     count: Extent
+    others: tuple["Slices", ...] = ()  # of related products
+
+    @property
+    def members(self) -> list["Slices"]:
+        return [dataclasses.replace(self, others=()), *self.others]
 
     @property
     def are_always_used(self) -> bool:
@@ -34,7 +39,9 @@ class Slices:
         return self.sums.at({self.sums.batch[0][0].name: number})
 
     def transposed(self) -> "Slices":
-        return dataclasses.replace(self, sums=self.sums.transposed())
+        return dataclasses.replace(
+            self, sums=self.sums.transposed(), others=tuple(one.transposed() for one in self.others)
+        )
 
 
 class StoreSlice(Epilogue):
@@ -46,8 +53,8 @@ class StoreSlice(Epilogue):
     def store(self, tile: WaveTile, work: WorkTile) -> None:
         g, slices = self._g, self._slices
         with g.branch("split", self.then is None or slices.count > 1):
-            window = work.window(slices.at(work.slice), tile.offset, tile.shape)
-            g.store("store_slice", tile.fragments, window, in_pairs=True)
+            for own, sums in zip(slices.members, tile.all_sums, strict=True):
+                g.store("store_slice", sums, work.window(own.at(work.slice), tile.offset, tile.shape), in_pairs=True)
         if self.then:
             with g.otherwise("whole"):
                 self.then.store(tile, work)
@@ -66,7 +73,7 @@ class SumInCluster(Epilogue):
         self._g, self.then = g, then
         self._blocks, self._shares = tiling.cluster_k, cluster_k_shares(tiling)
         self._shape = tiling.shared_memory["inbox"].shape
-        self._inbox, _ = g.shared("inbox", tiling.instruction.accumulator_type, self._shape)
+        self._inbox, _ = g.once("inbox", lambda: g.shared("inbox", tiling.instruction.accumulator_type, self._shape))
 
     def store(self, tile: WaveTile, work: WorkTile) -> None:
         g = self._g

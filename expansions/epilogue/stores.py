@@ -68,7 +68,8 @@ class StagedStore(Epilogue):
         g, y = finisher.g, finisher.product.y
         self._g, self._finisher, self._subtile, self._wave, self._buffers = g, finisher, subtile, wave, buffers
         shape = tiling.waves, buffers, *subtile.shape
-        self._staging = g.shared_tiles("result_staging", y.dtype, y.layout.contiguous_axis, shape, subtile.swizzle)
+        layout = y.dtype, y.layout.contiguous_axis, shape, subtile.swizzle
+        self._staging = g.once("staging", lambda: g.shared_tiles("result_staging", *layout))
 
     def store(self, tile: WaveTile, work: WorkTile) -> None:
         g = self._g

@@ -19,8 +19,13 @@ class Provenance:
     late_reads: Sequence[str] = ()
 
 
-def product_check(dispatch: Dispatch, provenance: Provenance) -> ProductCheck:
-    product, variants, requirements = dispatch.product, dispatch.variants, dispatch.requirements
+def product_check(dispatch: Dispatch, provenance: Provenance, number: int) -> ProductCheck:
+    """Of related products, the first has the requirements and the workspace of all."""
+    product, variants, requirements = (
+        dispatch.product.members[number],
+        dispatch.variants,
+        [] if number else dispatch.requirements,
+    )
     return ProductCheck(
         "check_sizes",
         **heading_fields(provenance, dispatch.arch, dispatch.remark),
@@ -32,7 +37,7 @@ def product_check(dispatch: Dispatch, provenance: Provenance) -> ProductCheck:
         count=product.count,
         has_lookups=bool(product.lookups),
         k_block_multiple=dispatch.fallback.k_block_multiple,
-        workspace_bytes=dispatch.workspace_bytes,
+        workspace_bytes=0 if number else dispatch.workspace_bytes,
         lefts=tuple(one.left for one in requirements),
         rights=tuple(one.right for one in requirements),
         complaints="\n".join(one.complaint for one in requirements),

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import dace
 import sympy
@@ -20,7 +20,7 @@ from sdfg_mma.expansions.host.check import Provenance, product_check
 from sdfg_mma.expansions.host.packing import Sources
 from sdfg_mma.expansions.kernels.direct import compute_directly, launch_direct, launch_without_product
 from sdfg_mma.expansions.kernels.in_load import launch_in_load
-from sdfg_mma.expansions.kernels.parts import Workspace, scheduler_for
+from sdfg_mma.expansions.kernels.parts import Workspace, shares_of
 from sdfg_mma.expansions.kernels.pipelined import launch_pipelined
 from sdfg_mma.expansions.kernels.split_k_reduce import launch_split_k_reduce
 from sdfg_mma.expansions.kernels.symmetric import launch_symmetric
@@ -34,6 +34,8 @@ from sdfg_mma.planning.in_load import staged_source
 from sdfg_mma.planning.plan import Plan
 from sdfg_mma.planning.split_k import slice_axis, slice_shape
 from sdfg_mma.product.matrix import Matrix
+from sdfg_mma.product.product import Product
+from sdfg_mma.product.related import Relation
 
 _KERNELS: dict[MainLoop, Callable[[HostBuilder, Plan, Workspace], None]] = {
     DIRECT: launch_direct,
@@ -44,10 +46,10 @@ _KERNELS: dict[MainLoop, Callable[[HostBuilder, Plan, Workspace], None]] = {
 }
 
 
-def host_graph(dispatch: Dispatch, provenance: Provenance) -> dace.SDFG:
+def host_graph(dispatch: Dispatch, provenances: Sequence[Provenance]) -> dace.SDFG:
     product = dispatch.product
     host = HostBuilder("mma_product", product.debuginfo, product.symbols)
-    _begin(host, dispatch, provenance)
+    _begin(host, dispatch, provenances)
     workspace = Workspace(fault_flag=host.fault_flag() if product.lookups else None)
     alpha = dispatch.fallback.product.alpha
     if alpha.is_number and alpha != 0:
@@ -61,21 +63,22 @@ def host_graph(dispatch: Dispatch, provenance: Provenance) -> dace.SDFG:
     return host.finish()
 
 
-def block_graph(dispatch: Dispatch, provenance: Provenance) -> tuple[dace.SDFG, str]:
+def block_graph(dispatch: Dispatch, provenances: Sequence[Provenance]) -> tuple[dace.SDFG, str]:
     """One thread block computes the whole product. Returns the graph and its symbol for the thread's index."""
     product, (plan,) = dispatch.product, dispatch.plans
     name = "{}_{}x{}".format(plan.tiling.main_loop, *plan.tiling.block_shape)
     g = DeviceBuilder(name, product.debuginfo, product.symbols, plan.arch, plan.tiling.instruction)
-    _begin(g, dispatch, provenance)
-    compute_directly(g, plan, scheduler_for(plan, Workspace(), persistent=True))
+    _begin(g, dispatch, provenances)
+    compute_directly(g, shares_of(plan, Workspace(), persistent=True))
     return g.finish(), g.thread.name
 
 
-def _begin(g: GraphBuilder, dispatch: Dispatch, provenance: Provenance) -> None:
+def _begin(g: GraphBuilder, dispatch: Dispatch, provenances: Sequence[Provenance]) -> None:
     product = dispatch.product
     g.receive([*product.inputs, *product.outputs])
     g.names |= {index.name for index in product.indices}
-    g.append(product_check(dispatch, provenance))
+    for number, provenance in enumerate(provenances):
+        g.append(product_check(dispatch, provenance, number))
     for name, signed in dispatch.signed.items():
         g.convert_symbol(name, signed)
 
@@ -84,7 +87,8 @@ def _launch_product(host: HostBuilder, dispatch: Dispatch, workspace: Workspace)
     product = dispatch.unswapped.product
     variant, count = _choose(host, dispatch)
     claimed_bytes = slices_to_add = sympy.S.Zero
-    if count != 1:
+    is_crossed = product.relation is Relation.CROSSED  # its sums always go through slices
+    if count != 1 or is_crossed:
         slices, claimed_bytes = _claim_slices(host, dispatch.unswapped, count)
         workspace = dataclasses.replace(workspace, slices=slices)
         slices_to_add = host.assign(host.variable("slices_to_add"), count)
@@ -105,7 +109,7 @@ def _launch_product(host: HostBuilder, dispatch: Dispatch, workspace: Workspace)
                     if workspace.slices:
                         host.assign(slices_to_add, 1)
     if workspace.slices:
-        with host.branch("split", slices_to_add > 1):
+        with host.branch("split", is_crossed or slices_to_add > 1):
             launch_split_k_reduce(host, dispatch.arch, product, workspace.slices)
 
 
@@ -114,14 +118,26 @@ def _choose(host: HostBuilder, dispatch: Dispatch) -> tuple[Extent, Extent]:
     product, rule = dispatch.unswapped.product, dispatch.variants.rule
     variant = slices = 0
     if rule:
-        extents, groups = (product.m, product.n, product.k), product.groups.count if product.groups else 0
+        extents, groups = product.whole_extents, product.groups.count if product.groups else 0
         variant, slices = host.choose_variant(rule, extents, product.count, product.input_bytes, groups)
     return variant, slices if dispatch.slices is None else host.evaluate("slices", dispatch.slices)
 
 
 def _claim_slices(host: HostBuilder, plan: Plan, count: Extent) -> tuple[Slices, sympy.Expr]:
     """Also returns the bytes that they take: none in a call that leaves K whole."""
-    product, dtype = plan.product, plan.tiling.instruction.accumulator_type
+    dtype, is_crossed = plan.tiling.instruction.accumulator_type, plan.product.relation is Relation.CROSSED
+    found, starts = [], [sympy.S.Zero]
+    for member in plan.members[: 1 if plan.product.relation is Relation.SUM else None]:
+        own = host.evaluate("slices", member.space.k_blocks) if is_crossed else count
+        found.append(slices := _slices_for(host, member.product, dtype, own))
+        size = own * slices.sums.desc.strides[0] * dtype.bytes
+        starts.append(starts[-1] + (size if is_crossed else sympy.Min(1, own - 1) * size))
+    for slices, start in zip(found, starts, strict=False):
+        host.workspace("Y", (slices.sums.name, slices.sums.desc), starts[-1], skipped=start)
+    return dataclasses.replace(found[0], others=tuple(found[1:])), starts[-1]
+
+
+def _slices_for(host: HostBuilder, product: Product, dtype: dace.typeclass, count: Extent) -> Slices:
     shape, axis, y = slice_shape(product, dtype), slice_axis(product), product.y
     pitch = host.evaluate("sums_pitch", shape[axis], dace.int64)
     size = host.evaluate("sums_size", pitch * shape[1 - axis], dace.int64)
@@ -129,11 +145,10 @@ def _claim_slices(host: HostBuilder, plan: Plan, count: Extent) -> tuple[Slices,
     # Without __restrict__, or the second kernel's loads might move ahead of its wait for the first.
     details = {"strides": strides, "storage": dace.StorageType.GPU_Global, "may_alias": True}
     reference = host.transient("slice_sums", data.ArrayReference(dtype, [count, y.count, *shape], **details))
-    claimed = sympy.Min(1, count - 1) * count * y.count * size * dtype.bytes
-    host.workspace("Y", reference, claimed)
     index = host.index("slice_index")
-    sums = dataclasses.replace(Matrix.whole(*reference, index, y.number), batch=((index, count), *y.batch))
-    return Slices(sums, count), claimed
+    return Slices(
+        dataclasses.replace(Matrix.whole(*reference, index, y.number), batch=((index, count), *y.batch)), count
+    )
 
 
 @contextlib.contextmanager

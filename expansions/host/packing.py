@@ -26,7 +26,7 @@ class Sources:
         self._host, self._dispatch = host, dispatch
         self._is_packed: dict[Packing, sympy.Expr] = {}  # 1 or 0
         conditions = []
-        for packing in dispatch.packings:
+        for packing in dict.fromkeys(dispatch.packings.values()):
             is_ready = 0 if packing.in_place == Aligned.NEVER else self._lies_ready(packing)
             if packing.in_place == Aligned.ALWAYS:
                 conditions.append(sympy.Ne(is_ready, 0))
@@ -35,6 +35,8 @@ class Sources:
         if self._is_packed:
             packs_nothing = sympy.Eq(sum(self._is_packed.values()), 0)
             conditions.append(sympy.Or(packs_nothing, self._packing_pays(already_claimed)))
+        if dispatch.product.related:  # no tensor map describes an empty matrix
+            conditions += [size > 0 for one in dispatch.unswapped.product.members for size in (one.m, one.n, one.k)]
         self.usable = sympy.And(*conditions)
 
     def prepare(self) -> dict[str, Matrix]:
@@ -45,8 +47,8 @@ class Sources:
             staged = (plan for plan in dispatch.plans if plan.tiling.is_staged)
             reach = max(max(one.tiling.cluster_shape) + one.k_block_multiple * one.tiling.k_depth for one in staged)
             launch_pack(self._host, dispatch.arch, jobs, reach)
-        in_place = {packing.role: packing.operand.stored for packing in dispatch.packings}
-        return in_place | {job.packing.role: job.target for job in jobs}
+        packed = {job.packing: job.target for job in jobs}
+        return {name: packed.get(packing, packing.operand.stored) for name, packing in dispatch.packings.items()}
 
     def _lies_ready(self, packing: Packing) -> sympy.Expr:
         """1 or 0. With an odd K, the last byte of a 4-bit line holds something else too."""
@@ -59,7 +61,7 @@ class Sources:
         host, product = self._host, self._dispatch.unswapped.product
         needed = sum(flag * packing.bytes for packing, flag in self._is_packed.items())
         spare = host.evaluate("spare_bytes", workspace_allowance(product) - needed - already_claimed, dace.int64)
-        return packing_pays(spare, host.evaluate("work", work_of(product), dace.int64), product.k)
+        return packing_pays(spare, host.evaluate("work", work_of(product), dace.int64), product.whole_extents[2])
 
     def _source(self, packing: Packing, is_packed: sympy.Expr) -> Matrix:
         """A reference to the operand or to its copy, whose strides are those of whichever it is."""

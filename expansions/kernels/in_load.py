@@ -13,7 +13,7 @@ from sdfg_mma.expansions.epilogue.scales import ApplyScales
 from sdfg_mma.expansions.epilogue.stores import DirectStore
 from sdfg_mma.expansions.kernels.parts import (
     Workspace,
-    consume,
+    compute_tile,
     finisher_for,
     new_kernel,
     scheduler_for,
@@ -43,7 +43,9 @@ def launch_in_load(host: HostBuilder, plan: Plan, workspace: Workspace) -> None:
     accumulator = WarpAccumulator(g, tiling, wave_offset(g, tiling, g.wave_of_thread()), plan.product.conjugated)
     pipeline = _ComputingPipeline(CpAsyncPipeline(g, operands, is_reused=False), plan, accumulator.offset)
     scheduler.start(g)
-    consume(g, scheduler, pipeline, accumulator, ApplyScales(g, plan, DirectStore(finisher_for(g, plan), wide=True)))
+    epilogue = ApplyScales(g, plan, DirectStore(finisher_for(g, plan), wide=True))
+    with scheduler.tiles(g) as work:
+        compute_tile(g, plan, work, lambda _: pipeline, accumulator, epilogue)
     g.launch(scheduler.clusters, tiling.threads)
 
 

@@ -50,7 +50,7 @@ def launch_pack(host: HostBuilder, arch: GpuArch, jobs: Sequence[PackJob], reach
                     _compute_tile(g, packing, target, origin)
                     continue
                 window, packed = operand.window(origin, shape, (True, True)), _all_planes(packing, target, origin)
-                g.pack(packing.role, window, packed, packing.planes, packing.components)
+                g.pack(packing.role[0], window, packed, packing.planes, packing.components)
     g.launch(first_block, _THREADS)
 
 

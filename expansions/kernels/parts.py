@@ -1,8 +1,10 @@
 """Picking a plan's scheduler, operands and epilogue, and the consumer's loop that joins them."""
 
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import dace
 
@@ -25,13 +27,15 @@ from sdfg_mma.expansions.schedulers.grouped import GroupedScheduler, PickingSche
 from sdfg_mma.expansions.schedulers.half import HalfScheduler
 from sdfg_mma.expansions.schedulers.raster import RasterScheduler
 from sdfg_mma.expansions.schedulers.split_k import SplitKScheduler
+from sdfg_mma.expansions.schedulers.terms import terms_of
 from sdfg_mma.expansions.schedulers.triangular import TriangularScheduler
-from sdfg_mma.expansions.schedulers.work import Scheduler
+from sdfg_mma.expansions.schedulers.work import Scheduler, WorkTile
 from sdfg_mma.graph.extents import Extent
 from sdfg_mma.planning.gathering import Fetch
 from sdfg_mma.planning.plan import Plan
 from sdfg_mma.product.forms import triangle_of
 from sdfg_mma.product.matrix import Matrix
+from sdfg_mma.product.related import Relation, numbered
 
 _QUAD = 4  # lanes that hold neighbours along K
 
@@ -46,19 +50,47 @@ class Workspace:
     fetches: dict[str, Fetch] = field(default_factory=dict)  # if the loop gathers
 
     def transposed(self) -> "Workspace":
-        sources = {"A": self.sources["B"].transposed(), "B": self.sources["A"].transposed()}
+        other = {"A": "B", "B": "A"}
+        sources = {other[name[0]] + name[1:]: source.transposed() for name, source in self.sources.items()}
         return Workspace(sources, self.slices and self.slices.transposed(), self.fault_flag)
 
 
-def consume(
-    g: DeviceBuilder, scheduler: Scheduler, pipeline: Pipeline, accumulator: Accumulator, epilogue: Epilogue
+class Share(NamedTuple):
+    """A product with tiles of its own, among those of one kernel."""
+
+    plan: Plan
+    workspace: Workspace
+    scheduler: Scheduler
+
+
+def shares_of(plan: Plan, workspace: Workspace, *, persistent: bool = False) -> list[Share]:
+    if plan.product.relation is not Relation.BESIDE:
+        return [Share(plan, workspace, scheduler_for(plan, workspace, persistent=persistent))]
+    shares: list[Share] = []
+    for member in plan.members:
+        own = dataclasses.replace(workspace, slices=workspace.slices and workspace.slices.members[member.number])
+        shares.append(Share(member, own, scheduler_for(member, own, persistent=persistent, after=clusters_of(shares))))
+    return shares
+
+
+def clusters_of(shares: Sequence[Share]) -> Extent:
+    return sum(share.scheduler.clusters for share in shares)
+
+
+def compute_tile(
+    g: DeviceBuilder,
+    plan: Plan,
+    work: WorkTile,
+    pipeline_for: Callable[[Plan], Pipeline],
+    accumulator: Accumulator,
+    epilogue: Epilogue,
 ) -> None:
-    with scheduler.tiles(g) as work:
-        accumulator.clear()
-        for stage in pipeline.consume(work):
+    accumulator.clear()
+    for term, within, rescale in terms_of(g, plan, work):
+        for stage in pipeline_for(term).consume(within):
             accumulator.multiply(stage)
-        epilogue.store(accumulator.result(), work)
-    epilogue.drain()
+        g.scale("rescale", accumulator.result().fragments, rescale)
+    epilogue.store(accumulator.result(), work)
 
 
 def new_kernel(host: HostBuilder, plan: Plan, name: str = "") -> KernelBuilder:
@@ -66,11 +98,13 @@ def new_kernel(host: HostBuilder, plan: Plan, name: str = "") -> KernelBuilder:
     return KernelBuilder(host, name, plan.arch, plan.tiling.instruction)
 
 
-def scheduler_for(plan: Plan, workspace: Workspace, *, persistent: bool = False) -> Scheduler:
+def scheduler_for(
+    plan: Plan, workspace: Workspace, *, persistent: bool = False, after: Extent | None = None
+) -> Scheduler:
     product, space, flag = plan.product, plan.space, workspace.fault_flag
     if product.groups:
         return GroupedScheduler(space, product.groups, flag)
-    whole = (HalfScheduler if space.half else RasterScheduler)(space, persistent=persistent)
+    whole = (HalfScheduler if space.half else RasterScheduler)(space, persistent=persistent, after=after)
     if (axis := product.sloped_axis) is not None and (triangle := triangle_of(product.operand("AB"[axis]))):
         whole = TriangularScheduler(space, axis, grows=triangle.lower == (axis == 0), persistent=persistent)
     scheduler: Scheduler = whole
@@ -82,7 +116,7 @@ def scheduler_for(plan: Plan, workspace: Workspace, *, persistent: bool = False)
 def finisher_for(g: DeviceBuilder, plan: Plan) -> Finisher:
     tiling, instruction = plan.tiling, plan.tiling.instruction
     values = math.prod(tiling.fragment_grid("Y")) * instruction.y.values
-    held = values * instruction.accumulator_type.bytes // REGISTER_BYTES
+    held = tiling.factors * values * instruction.accumulator_type.bytes // REGISTER_BYTES
     return Finisher(g, plan.product, tiling.register_budget(plan.arch) - held)
 
 
@@ -104,9 +138,17 @@ def or_slice(g: DeviceBuilder, workspace: Workspace, result_store: Callable[[], 
     return StoreSlice(g, slices, None if slices.are_always_used else result_store())
 
 
-def staged_operand(plan: Plan, source: Matrix, role: str, fetch: Fetch = Fetch.ASYNC) -> Operand:
-    """A or B, laid out in shared memory so that the instruction's loads meet no bank conflict."""
-    tiling, instruction = plan.tiling, plan.tiling.instruction
+def staged_operands(plan: Plan, workspace: Workspace) -> list[Operand]:
+    sources = (workspace.sources[numbered(name, plan.number)] for name in plan.operand_names)
+    return [
+        staged_operand(plan, source, name, workspace.fetches.get(name, Fetch.ASYNC))
+        for name, source in zip(plan.operand_names, sources, strict=True)
+    ]
+
+
+def staged_operand(plan: Plan, source: Matrix, name: str, fetch: Fetch = Fetch.ASYNC) -> Operand:
+    """A factor, laid out in shared memory so that the instruction's loads meet no bank conflict."""
+    tiling, instruction, role = plan.tiling, plan.tiling.instruction, name[0]
     k_axis, axis, dtype = K_AXES[role], source.layout.contiguous_axis, source.dtype
     if fetch != Fetch.ASYNC:
         axis, dtype = k_axis, instruction.element_type(role)
@@ -122,7 +164,7 @@ def staged_operand(plan: Plan, source: Matrix, role: str, fetch: Fetch = Fetch.A
     by_tma = bool(tiling.loop.producer_threads)  # which knows only atoms of 16 bytes
     wide_atom = max(2 * VECTOR_BYTES, _QUAD * element if axis == k_axis else 0)
     return Operand(
-        name=role,
+        name=name,
         source=source,
         planes=tiling.planes["AB".index(role)],
         dtype=dtype,

@@ -2,8 +2,10 @@
 
 import dataclasses
 
+import sympy
+
 from sdfg_mma.arch.gpus import GpuArch
-from sdfg_mma.arch.instructions import WARP, streaming
+from sdfg_mma.arch.instructions import WARP, MmaInstruction, streaming
 from sdfg_mma.expansions.accumulators.base import WaveTile
 from sdfg_mma.expansions.accumulators.scalar import summed_over_block
 from sdfg_mma.expansions.builder.host import HostBuilder
@@ -13,6 +15,8 @@ from sdfg_mma.expansions.epilogue.half import halved
 from sdfg_mma.expansions.epilogue.split_k import Slices
 from sdfg_mma.expansions.epilogue.stores import DirectStore
 from sdfg_mma.expansions.schedulers.raster import RasterScheduler
+from sdfg_mma.expansions.schedulers.work import WorkTile
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.planning.split_k import slice_axis
 from sdfg_mma.planning.tile_space import TileSpace
 from sdfg_mma.product.elementwise import STRIP
@@ -23,25 +27,36 @@ _LINES, _WARPS, _LOADS_IN_FLIGHT = 4, 8, 4  # a tile is that many lines, each a 
 
 
 def launch_split_k_reduce(host: HostBuilder, arch: GpuArch, product: Product, slices: Slices) -> None:
-    along_rows = slice_axis(product) == 1
-    layout = streaming(slices.sums.dtype, "B" if along_rows else "A", "across", 1, WARP)  # a lane for each element
-    g = KernelBuilder(host, "split_k_reduce", arch, layout)
-    lines = STRIP if 1 - slice_axis(product) in product.strip_axes else _LINES
-    sums = g.fragments("accumulators", layout, "Y", (lines, 1) if along_rows else (1, lines))
-    addend = g.fragments_like("slice_sums", sums)
-    extents = product.m, product.n, product.k
-    scheduler = RasterScheduler(TileSpace(extents=extents, block_shape=sums.shape, batch=product.batch))
-    finisher = Finisher(g, product, free_registers=arch.max_thread_registers)
-    epilogue, mask = halved(finisher, DirectStore(finisher)), product.half and Mask(product.half.lower, 0)
-    wave = g.wave_of_thread()
-
+    g, owners = KernelBuilder(host, "split_k_reduce", arch, _layout(product, slices)), product.result_owners
+    wave, blocks = g.wave_of_thread(), sympy.S.Zero
     g.await_previous_kernel()
-    with scheduler.tiles(g) as work:
+    for owner, own in zip(owners, slices.members if owners[1:] else [slices], strict=True):
+        lines = STRIP if 1 - slice_axis(owner) in owner.strip_axes else _LINES
+        grid = (lines, 1) if slice_axis(owner) else (1, lines)
+        sums, *others = (g.fragments("accumulators", _layout(owner, own), "Y", grid) for _ in own.members)
+        space = TileSpace(extents=(owner.m, owner.n, owner.k), block_shape=sums.shape, batch=owner.batch)
+        scheduler = RasterScheduler(space, after=blocks if owners[1:] else None)
+        with scheduler.tiles(g) as work:
+            _add_slices(g, owner, own, WaveTile(sums, others=tuple(others)), work, wave)
+        blocks += scheduler.clusters
+    g.launch(blocks, _WARPS * WARP)
+
+
+def _layout(product: Product, slices: Slices) -> MmaInstruction:
+    """A lane for each element of a line."""
+    return streaming(slices.sums.dtype, "B" if slice_axis(product) else "A", "across", 1, WARP)
+
+
+def _add_slices(
+    g: KernelBuilder, product: Product, slices: Slices, tile: WaveTile, work: WorkTile, wave: Extent
+) -> None:
+    addend, mask = g.fragments_like("slice_sums", tile.fragments), product.half and Mask(product.half.lower, 0)
+    for sums, own in zip(tile.all_sums, slices.members, strict=True):
         g.zero(sums)
-        with g.loop("k_slice", wave, slices.count, _WARPS, unroll=_LOADS_IN_FLIGHT) as number:
-            unpadded = dataclasses.replace(slices.at(number), shape=product.result_shape)
+        with g.loop("k_slice", wave, own.count, _WARPS, unroll=_LOADS_IN_FLIGHT) as number:
+            unpadded = dataclasses.replace(own.at(number), shape=product.result_shape)
             g.load(addend, dataclasses.replace(work, mask=mask).window(unpadded, (0, 0), sums.shape))
             g.add_into(sums, addend)
-        with summed_over_block(g, sums, wave, _WARPS):
-            epilogue.store(WaveTile(sums), work)
-    g.launch(scheduler.clusters, _WARPS * WARP)
+    finisher = Finisher(g, product, free_registers=g.arch.max_thread_registers)
+    with summed_over_block(g, tile.all_sums, wave, _WARPS):
+        halved(finisher, DirectStore(finisher)).store(tile, work)

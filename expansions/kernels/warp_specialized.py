@@ -17,53 +17,65 @@ from sdfg_mma.expansions.epilogue.split_k import SumInCluster
 from sdfg_mma.expansions.epilogue.stores import Subtile, TmaStore
 from sdfg_mma.expansions.kernels.parts import (
     Workspace,
-    consume,
+    clusters_of,
+    compute_tile,
     finisher_for,
     new_kernel,
     or_slice,
-    scheduler_for,
-    staged_operand,
+    shares_of,
+    staged_operands,
     store_by_threads,
 )
 from sdfg_mma.expansions.pipelines.ping_pong import PingPong
+from sdfg_mma.expansions.pipelines.staging import Operand
 from sdfg_mma.expansions.pipelines.tma import Multicast, TmaOperand, TmaPipeline, share_shape
 from sdfg_mma.expansions.schedulers.raster import place_in_cluster
+from sdfg_mma.expansions.schedulers.terms import terms_of
 from sdfg_mma.graph.extents import Extent
 from sdfg_mma.planning.alignment import TMA_BATCH_AXES, Aligned, alignment
 from sdfg_mma.planning.plan import Plan
-from sdfg_mma.product.matrix import Matrix
 
 
 def launch_warp_specialized(host: HostBuilder, plan: Plan, workspace: Workspace) -> None:
     g, tiling = new_kernel(host, plan), plan.tiling
-    scheduler = scheduler_for(plan, workspace, persistent=tiling.cluster_k == 1)
-    wave = g.uniform_wave()
-    epilogue = _epilogue(g, plan, workspace, wave)
-    pipeline = TmaPipeline(
-        g, [_tma_operand(g, plan, workspace.sources[role], role) for role in "AB"], tiling.tile_waves
-    )
-    turns = PingPong(g, scheduler, pipeline, tiling.shared_memory["order"].shape, wave) if tiling.ping_pong else None
+    shares = shares_of(plan, workspace, persistent=tiling.cluster_k == 1)
+    wave, by_tma = g.uniform_wave(), all(_tma_may_store(share.plan) for share in shares)
+    epilogues = [_epilogue(g, share.plan, share.workspace, wave, by_tma) for share in shares]
+    loads = {
+        term.number: [_tma_operand(g, term, operand) for operand in staged_operands(term, workspace)]
+        for share in shares
+        for term in share.plan.terms
+    }
+    pipeline = TmaPipeline(g, loads[0], tiling.tile_waves)
+    turns = PingPong(g, pipeline, tiling.shared_memory["order"].shape, wave) if tiling.ping_pong else None
     g.synchronize("cluster" if tiling.cluster_size > 1 else "block", relaxed=True)  # publishes the barriers
     g.await_previous_kernel()
-    scheduler.start(g)
-
+    for share in shares:
+        share.scheduler.start(g)
     with g.branch("producer", wave >= tiling.waves):
         _set_registers(g, plan, PRODUCER_REGISTERS)
         with g.branch("elected", sympy.Eq(wave, tiling.waves) & g.is_elected()):
-            with scheduler.tiles(g) as work:
-                pipeline.produce(work)
+            for share in shares:
+                with share.scheduler.tiles(g) as work:
+                    for term in terms_of(g, share.plan, work):
+                        pipeline.produce(term.work, loads[term.plan.number])
             pipeline.producer_tail()
     with g.otherwise("consumer"):
         _set_registers(g, plan, tiling.register_budget(plan.arch))
-        consume(g, turns or scheduler, turns or pipeline, _accumulator(g, plan, wave), epilogue)
-    g.launch(tiling.cluster_size * scheduler.clusters, tiling.threads, tiling.cluster_size)
+        accumulator = _accumulator(g, plan, wave)
+        for share, epilogue in zip(shares, epilogues, strict=True):
+            with turns.tiles(g, share.scheduler) if turns else share.scheduler.tiles(g) as work:
+                compute_tile(g, share.plan, work, lambda _: turns or pipeline, accumulator, epilogue)
+        epilogues[-1].drain()
+    g.launch(tiling.cluster_size * clusters_of(shares), tiling.threads, tiling.cluster_size)
 
 
-def _tma_operand(g: KernelBuilder, plan: Plan, source: Matrix, role: str) -> TmaOperand:
-    operand, multicast = staged_operand(plan, source, role), _multicast(g, plan.tiling.cluster, role)
+def _tma_operand(g: KernelBuilder, plan: Plan, operand: Operand) -> TmaOperand:
+    role = operand.name[0]
+    multicast = _multicast(g, plan.tiling.cluster, role)
     box = share_shape(operand.shape, operand.k_axis, multicast.sharers)
     to_tf32 = bool(plan.tiling.instruction.input_bits)
-    tensor_map = g.host.encode_tensor_map(role, source, box, operand.swizzle, to_tf32=to_tf32)
+    tensor_map = g.host.encode_tensor_map(role, operand.source, box, operand.swizzle, to_tf32=to_tf32)
     g.prefetch(role, tensor_map)
     return TmaOperand(operand, tensor_map, multicast)
 
@@ -84,18 +96,18 @@ def _accumulator(g: KernelBuilder, plan: Plan, wave: Extent) -> Accumulator:
     return kind(g, plan.tiling, wave_offset(g, plan.tiling, wave), plan.product.conjugated)
 
 
-def _epilogue(g: KernelBuilder, plan: Plan, workspace: Workspace, wave: Extent) -> Epilogue:
+def _epilogue(g: KernelBuilder, plan: Plan, workspace: Workspace, wave: Extent, by_tma: bool) -> Epilogue:
     """Put together from its last step to its first."""
-    epilogue = or_slice(g, workspace, lambda: _result_store(g, plan, wave))
+    epilogue = or_slice(g, workspace, lambda: _result_store(g, plan, wave, by_tma))
     if plan.tiling.cluster_k > 1:
         epilogue = SumInCluster(g, plan.tiling, epilogue)
     return ApplyScales(g, plan, epilogue)
 
 
-def _result_store(g: KernelBuilder, plan: Plan, wave: Extent) -> Epilogue:
+def _result_store(g: KernelBuilder, plan: Plan, wave: Extent, by_tma: bool) -> Epilogue:
     y = plan.product.y
     subtile = Subtile.of(plan.tiling, plan.product)
-    if subtile is None or not _tma_may_store(plan):
+    if subtile is None or not by_tma:
         return store_by_threads(g, plan, wave)
     tensor_map = g.host.encode_tensor_map("Y", y, subtile.shape, subtile.swizzle)
     g.prefetch("Y", tensor_map)

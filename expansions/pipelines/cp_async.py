@@ -1,5 +1,6 @@
 """The cp.async pipeline: all threads copy, some K blocks ahead of the one that they multiply."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,12 @@ class CpAsyncPipeline:
         self.g, self._operands, self._is_reused, self._relays = g, operands, is_reused, relays or {}
         self.stages = Stages(g, operands, has_phase=False)
         self.ahead = self.stages.count - 1
+
+    def reading(self, operands: Sequence[Operand]) -> "CpAsyncPipeline":
+        """The same stages, for operands that lie in them as ours do."""
+        twin = copy.copy(self)
+        twin._operands = operands
+        return twin
 
     def start(self, work: WorkTile) -> None:
         """Starts the first copies of a tile."""

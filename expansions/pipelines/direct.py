@@ -34,7 +34,7 @@ class _DirectStage:
 
     def load(self, name: str, planes: Sequence[Fragments], offset: Pair) -> None:
         pipeline = self.pipeline
-        row, column = operand_origin(self.work, K_AXES[name], pipeline.k_depth * self.k_block)
+        row, column = operand_origin(self.work, K_AXES[name[0]], pipeline.k_depth * self.k_block)
         window = pipeline.windows(name, (row + offset[0], column + offset[1]), planes[0].shape)
         load_operand(pipeline.g, planes, window, pipeline.components)
 

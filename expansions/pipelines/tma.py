@@ -43,20 +43,22 @@ class TmaPipeline:
         """`readers` is the waves of a block that read each stage."""
         self.g, self._operands = g, operands
         self.stages = Stages(g, [one.operand for one in operands], has_phase=True)
-        self._loading_blocks = 1 + sum(one.multicast.sharers - 1 for one in operands)
+        self._multicasts = list(dict.fromkeys(one.multicast for one in operands if one.multicast.sharers > 1))
+        self._loading_blocks = 1 + sum(one.sharers - 1 for one in self._multicasts)
         self._full = g.barriers("full", (self.stages.count,), arrivals=1)
         self._empty = g.barriers("empty", (self.stages.count,), arrivals=readers * self._loading_blocks)
         self.stages.reset()
 
     # ---- the producer
 
-    def produce(self, work: WorkTile) -> None:
+    def produce(self, work: WorkTile, operands: Sequence[TmaOperand]) -> None:
+        """The operands lie in a stage as the pipeline's own do."""
         g, stages = self.g, self.stages
         with g.loop("k_block", *work.k_blocks, unroll=1) as k_block:
             self._acquire()
             full = barrier_at(self._full, stages.index)
             g.barrier_expect(full, sum(one.operand.stage_bytes for one in self._operands))
-            for one in self._operands:
+            for one in operands:
                 self._load_share(one, work, k_block, full)
             stages.advance()
 
@@ -78,7 +80,7 @@ class TmaPipeline:
         row, column = operand_origin(work, operand.k_axis, operand.k_depth * k_block)
         for plane, tile in enumerate(self.stages.tiles(operand.name, self.stages.index)):
             window = operand.plane(plane).window((row + offset[0], column + offset[1]), shape, operand.clips)
-            self.g.tma_load(operand.name, tensor_map, window, tile.window(offset, shape), full, multicast.receivers)
+            self.g.tma_load(operand.name[0], tensor_map, window, tile.window(offset, shape), full, multicast.receivers)
 
     # ---- the consumers
 
@@ -95,7 +97,7 @@ class TmaPipeline:
 
     def release(self, stage: Extent) -> None:
         """Tells every block that loads into the stage, and no other: nothing keeps us in step with those."""
-        masks = [one.multicast.receivers for one in self._operands if one.multicast.sharers > 1]
+        masks = [one.receivers for one in self._multicasts]
         loaders = functools.reduce(bitwise_or, masks) if masks else 0
         self.g.barrier_arrive("release_stage", barrier_at(self._empty, stage), receivers=loaders)
 

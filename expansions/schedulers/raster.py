@@ -19,8 +19,9 @@ GROUP_ROWS = 2048  # blocks that run together then cover a near square of the re
 class RasterScheduler:
     """A persistent grid strides over the tiles; any other has a cluster for each."""
 
-    def __init__(self, space: TileSpace, *, persistent: bool = False) -> None:
-        self.space, self.persistent = space, persistent
+    def __init__(self, space: TileSpace, *, persistent: bool = False, after: Extent | None = None) -> None:
+        """If the grid serves several products, `after` is how many numbers those before this one take."""
+        self.space, self.persistent, self._after = space, persistent, after
 
     @property
     def clusters(self) -> Extent:
@@ -37,10 +38,15 @@ class RasterScheduler:
     @contextmanager
     def numbers(self, g: DeviceBuilder, count: Extent) -> Iterator[Extent]:
         """Deals out the numbers below `count`."""
+        own = self.own_cluster(g)
         if not self.persistent:
-            yield self.own_cluster(g)
+            own = own if self._after is None else g.let("own_tile", own - self._after)
+            with g.branch("own_product", self._after is None or sympy.And(own >= 0, own < count)):
+                yield own
             return
-        with g.loop("tile", self.own_cluster(g), g.let("tiles", count), self.launched_clusters(g)) as number:
+        tiles, clusters = g.let("tiles", count), self.launched_clusters(g)
+        first = CMod(own + clusters - CMod(self._after, clusters), clusters) if self._after else own
+        with g.loop("tile", first, tiles, clusters) as number:
             yield number
 
     def tile(self, g: DeviceBuilder, number: Extent) -> WorkTile:

@@ -119,7 +119,9 @@ def without_reduction(nest: Nest, target: int, names: Iterator[str]) -> tuple[As
 
 
 def of_product(work: Contraction, names: Iterator[str]) -> Assignment:
-    is_plain = (work.alpha, work.scales) == (1, UNSCALED) and not (work.programs or work.lookups or any(work.triangles))
+    is_plain = (work.alpha, work.scales) == (1, UNSCALED) and not (
+        work.programs or work.lookups or work.related or work.half or any(work.triangles)
+    )
     if not is_plain or (work.addend and not (work.beta == 1 and work.addend.is_same(work.y))):
         raise Unfusable(f"{work.label} has factors or a form of its own")
     if any(one.extent(index) != work.extents[index] for one in work.tensors.values() for index in one.own_indices):

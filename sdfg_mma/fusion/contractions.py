@@ -1,5 +1,6 @@
 """Recognizing the products in a nest of loops and maps, in a fused map, or in an einsum of many operands."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from sdfg_mma.fusion.maps import read_map
 from sdfg_mma.fusion.monomials import Monomial, is_zeroing
 from sdfg_mma.fusion.placement import Placement
 from sdfg_mma.fusion.polynomials import is_temporary
+from sdfg_mma.fusion.relations import Uniting, added_up
 from sdfg_mma.fusion.scope import Scope, Unfusable
 from sdfg_mma.fusion.statements import check_nest
 from sdfg_mma.fusion.states import next_state
@@ -117,6 +119,18 @@ class Recognition:
         assignment = Assignment(node.label, Elementwise.storing(result), extents, debuginfo=node.debuginfo)
         term = Monomial(tensors=tuple(operands), conjugated=(False,) * len(operands))
         return cls(list(Factoring(scope.argument_for, _names()).in_pairs(assignment, term)))
+
+    def summing(self, uniting: Uniting | None) -> "Recognition":
+        """Products that add into one triangle become one here, since later steps leave such products alone."""
+        works = self.works[:1]
+        for work in self.works[1:]:
+            works.append(work)
+            if uniting and isinstance(first := works[-2], Contraction) and isinstance(work, Contraction):
+                is_alike = first.half and (first.half, first.scales, first.alpha) == (work.half, work.scales, 1)
+                if is_alike and work.addend and work.y.is_same(first.y) and work.alpha == 1:
+                    with contextlib.suppress(MmaError):
+                        works[-2:] = [uniting.check(added_up(first, work, sympy.S.One))]
+        return Recognition(works)
 
     def replace_loop(self, loop: LoopRegion, uses: Uses) -> list[nodes.Node]:
         return replace_loop(loop, uses, self.works)

@@ -40,21 +40,31 @@ def fuse_start(flow: Flow, product: ProductStatement) -> bool:
         return False
     if start.results[1:] or start.program.reductions or len(start.results[0].own_indices) != len(start.extents):
         return False
-    plain = dataclasses.replace(work, addend=None, beta=sympy.S.Zero, accumulator_type=Arithmetic.of(work).sums)
-    writer = ProgramWriter(Elementwise((plain.accumulator_type,), (), (), ()))
-    writer.stores.append((writer.combine("sum", writer.load(work.addend), PRODUCT, work.y.dtype), work.y))
     try:
         if any(flow.is_before(later, product) for later in flow.waiting_for(start, product)):
             raise Unfusable("it has to run before something that the product needs")
-        joined = _with_producer(flow, product, start, plain.with_epilogue(writer.program))
+        joined = _with_producer(flow, product, start, with_addend_in_epilogue(work))
         check_change(work, joined)
     except Unfusable as refusal:
         product.refusals[start] = f"{start.label} stays apart, since {refusal}"
         return False
     flow.drop(access, product)
     flow.remove(start, product)
+    plain = dataclasses.replace(work, addend=None, beta=sympy.S.Zero, accumulator_type=joined.accumulator_type)
     flow.update(product, plain if is_zeroing(start.program) else joined.noting(*start.nest.fused))
     return True
+
+
+def with_addend_in_epilogue(work: Contraction) -> Contraction:
+    """If it is simply added. The epilogue gets the sums unrounded, so no bit changes."""
+    if work.addend is None or work.beta != 1:
+        return work
+    sums, rest = Arithmetic.of(work).sums, work.epilogue or Elementwise.storing(work.y)
+    writer = ProgramWriter(Elementwise((sums,), (), (), ()))
+    total = writer.combine("sum", writer.load(work.addend), PRODUCT, work.result_type)
+    start, rest = writer.program, writer.program.adopting(rest, {PRODUCT: total})
+    program = Elementwise(rest.types, start.loads + rest.loads, start.steps + rest.steps, rest.stores)
+    return dataclasses.replace(work, addend=None, beta=sympy.S.Zero, accumulator_type=sums).with_epilogue(program)
 
 
 def _neighbours(flow: Flow, product: ProductStatement) -> list[MapStatement]:

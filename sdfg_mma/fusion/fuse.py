@@ -13,6 +13,7 @@ from dace.sdfg.state import AbstractControlFlowRegion, LoopRegion
 
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.errors import MmaError
+from sdfg_mma.fusion.association import reassociate
 from sdfg_mma.fusion.batches import Batching, check_nothing_leaks
 from sdfg_mma.fusion.bodies import chain_of_loop, chain_of_map
 from sdfg_mma.fusion.chains import fuse_chains
@@ -22,6 +23,7 @@ from sdfg_mma.fusion.lookalikes import lookalikes, looks_like_contraction, name_
 from sdfg_mma.fusion.loops import Lifting
 from sdfg_mma.fusion.neighbours import fuse_statements
 from sdfg_mma.fusion.placement import Placement
+from sdfg_mma.fusion.relations import Uniting
 from sdfg_mma.fusion.scalar_loops import is_triangular, map_scalar_loops
 from sdfg_mma.fusion.scalars import demote_symbols
 from sdfg_mma.fusion.scope import Scope
@@ -30,8 +32,9 @@ from sdfg_mma.fusion.statements import ProductStatement, Statement, is_memcpy
 from sdfg_mma.fusion.states import join_all, join_readers
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.nodes.headings import heading_of
+from sdfg_mma.planning.tilings import Constraints
 from sdfg_mma.product.chain import Chain
-from sdfg_mma.product.fused import FusedMap
+from sdfg_mma.product.fused import FusedMap, FusedProduct
 from sdfg_mma.product.reading import is_product, read_nest
 
 Notes = dict[Any, list[str]]
@@ -55,6 +58,8 @@ def fuse(
     arch: GpuArch | None = None,
     *,
     everything_moves: bool = False,
+    constraints: Constraints | None = None,
+    reassociates: bool = False,
 ) -> Findings:
     """In place.
 
@@ -62,8 +67,9 @@ def fuse(
     """
     findings, suspects = Findings(collections.defaultdict(list), []), list(lookalikes(sdfg))
     verdicts: dict[Any, str | None] = {}
+    uniting = arch and Uniting(arch, constraints or Constraints())
     for graph in list(host_graphs(sdfg))[::-1]:
-        _Fusion(graph, findings, verdicts, batching, arch, everything_moves).run()
+        _Fusion(graph, findings, verdicts, batching, uniting, everything_moves, reassociates).run()
     sdfg.reset_cfg_list()
     for one in suspects:
         reasons = [verdicts[scope] for scope in one.scopes if scope in verdicts]
@@ -110,11 +116,13 @@ class _Fusion:
         findings: Findings,
         verdicts: dict[Any, str | None],
         batching: Callable[[Chain], Batching],
-        arch: GpuArch | None,
+        uniting: Uniting | None,
         everything_moves: bool,
+        reassociates: bool,
     ) -> None:
         """`verdicts` gets why each loop or map is no contraction, and None for one that is."""
-        self._sdfg, self.notes, self._batching, self._arch = sdfg, findings.notes, batching, arch
+        self._sdfg, self.notes, self._batching, self._uniting = sdfg, findings.notes, batching, uniting
+        self._arch, self._reassociates = uniting and uniting.arch, reassociates
         self._plain_sums, self._verdicts = findings.plain_sums, verdicts
         self._everything_moves = everything_moves
         self._not_batched: Notes = collections.defaultdict(list)
@@ -147,7 +155,10 @@ class _Fusion:
         for state in sdfg.states():
             if self._recognize_fused_maps(state):
                 self._fuse_state(state)
-            if any(map(is_product, state.nodes())) and self._placement.holds(state):
+            products = list(filter(is_product, state.nodes()))
+            if (
+                products[1:] or any(isinstance(one, FusedProduct) and "contraction" in one.fused for one in products)
+            ) and self._placement.holds(state):
                 self._fuse_state(state, unites=True)
 
     def _recognize_loops(self, region: AbstractControlFlowRegion) -> None:
@@ -164,7 +175,7 @@ class _Fusion:
             self._verdicts[loop] = str(refusal)
             return self._chain_loop(loop)
         self._verdicts[loop] = None
-        decision.replace_loop(loop, self._uses)
+        decision.summing(self._uniting).replace_loop(loop, self._uses)
         return True
 
     def _recognize_map(self, scope: Scope, entry: nodes.MapEntry) -> bool:
@@ -220,7 +231,7 @@ class _Fusion:
         flow = Flow(Scope(state, self._uses).general(), placement=self._placement)
         fuse_statements(flow, self._arch)
         if unites:
-            fuse_chains(flow, self._is_one_kernel)
+            self._unite(flow)
         for node, reason in flow.unread.items():
             self.notes[node] = [f"it is no kernel of ours, since {reason}"]
         for statement, node in _commit(flow).items():
@@ -233,6 +244,16 @@ class _Fusion:
                 ]
             elif flow.may_merge(statement):
                 self.notes[getattr(node, "dst", node)] = list(statement.refusals.values())
+
+    def _unite(self, flow: Flow) -> None:
+        while reassociate(flow, is_allowed=self._reassociates):
+            pass
+        fuse_chains(flow, self._is_one_kernel)
+        if self._uniting:
+            while self._uniting.fuse_results(flow):
+                fuse_statements(flow, self._arch)
+            reassociate(flow, is_allowed=False)  # its offers have gone with the other reasons
+            self._uniting.fuse_launches(flow)
 
     def _is_one_kernel(self, chain: Chain) -> bool:
         try:

@@ -23,7 +23,7 @@ REORDERS = "may differ from the unfused result within rounding error"
 def fuse_prologue(flow: Flow, product: ProductStatement, *, only_moves: bool = False) -> bool:
     """Returns whether anything was folded. `only_moves` leaves all but transposes and copies."""
     folded = 0
-    for role in "ab":
+    for role in "ab" * (not product.work.related):
         while (producer := flow.producer_of(operand := product.work.tensors[role], product)) is not None:
             if (only_moves and producer.program.steps) or product.work.prologues["ab".index(role)]:
                 break

@@ -50,7 +50,8 @@ class Reading:
         scope = self._scope
         try:
             work = without_unit_indices(read_contraction(self._state, node, scope.declared))
-            if work.keeps_other_half:  # its neighbours run over the other triangle too
+            # Neighbours would run over the other triangle too, or belong to one of several results.
+            if work.keeps_other_half or (work.related and not work.related.has_one_result):
                 return
             if self._only_reductions and self._as_reduction(node, work) is None:
                 return

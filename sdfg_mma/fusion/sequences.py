@@ -27,7 +27,7 @@ def check_adjacent(flow: Flow, first: Statement, second: MapStatement) -> None:
 
 
 def in_sequence(
-    flow: Flow, first: Statement, earlier: Elementwise, second: MapStatement, later: Elementwise
+    flow: Flow, first: Statement, earlier: Elementwise, second: Statement, later: Elementwise
 ) -> Elementwise:
     """The programs are those of the statements, in the same indices. What nothing else reads is no longer stored."""
     graph, own, shared = flow.graph, {result.access for result in first.results}, {}

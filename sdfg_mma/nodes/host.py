@@ -11,8 +11,10 @@ from sdfg_mma.graph.extents import range_length
 from sdfg_mma.nodes.addressing import MatrixBlock
 from sdfg_mma.nodes.block import Block, Site, Storage
 from sdfg_mma.product.matrix import Matrix
+from sdfg_mma.product.related import MOST_MEMBERS, numbered
 
-WORKSPACES = *ROLES, "parts"  # for packed operands, slices of K, and a reduction in an epilogue
+# For packed operands, slices of K, a reduction in an epilogue, and the operands of related products.
+WORKSPACES = *ROLES, "parts", *(numbered(role, number) for number in range(1, MOST_MEMBERS) for role in "AB")
 
 
 @properties.make_properties

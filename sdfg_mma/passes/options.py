@@ -23,6 +23,7 @@ class Options(Constraints):
     tiling: MmaTiling | None = None
     k_block_multiple: int = 1
     fuse: bool = True
+    reassociate: bool = False
     winners: Winners = dataclasses.field(default_factory=dict)  # set by `compile`, which knows the card
     wide: bool = False  # set by `compile`: whether DaCe's own kernels count in 64 bits
 

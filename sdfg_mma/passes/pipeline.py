@@ -89,7 +89,12 @@ def _fuse(job: Job) -> None:
 
     if options.fuse:
         job.notes, job.plain_sums = fuse(
-            job.sdfg, batching, None if obstacle else options.arch, everything_moves=needs_offload(job.sdfg)
+            job.sdfg,
+            batching,
+            None if obstacle else options.arch,
+            everything_moves=needs_offload(job.sdfg),
+            constraints=options,
+            reassociates=options.reassociate,
         )
     else:
         job.notes, job.plain_sums = replace_reductions(job.sdfg, everything_moves=needs_offload(job.sdfg))

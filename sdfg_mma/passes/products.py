@@ -55,7 +55,7 @@ class ProductExpansion:
             flat = _read(state, node)
             if flat.contraction.lookups:
                 _check_on_gpu(state, node, flat, "a grouped product")
-            if any(flat.contraction.prologues) or flat.product.strip_axes:
+            if any(flat.contraction.prologues) or flat.product.strip_axes or flat.product.related:
                 _check_on_gpu(state, node, flat, "a fused product")
             if in_kernel(state, node):
                 _check_in_kernel(state, node, flat, options)
@@ -81,11 +81,11 @@ class ProductExpansion:
         dispatch = self._plan(flat.product, in_kernel=thread is not None)
         arithmetic = remark_on(dispatch.arch, flat.product, dispatch.variants.tilings[0])
         remarks = [arithmetic, *remarks, *_forms(flat), *flat.remarks]
-        provenance = context.provenance_of(flat.contraction, node, remarks)
+        provenances = [context.provenance_of(member, node, remarks) for member in flat.contraction.members]
 
         if thread is None:
-            return self._replace_node(flat.contraction, adapted(flat, host_graph(dispatch, provenance)), {})
-        body, thread_symbol = block_graph(dispatch, provenance)
+            return self._replace_node(flat.contraction, adapted(flat, host_graph(dispatch, provenances)), {})
+        body, thread_symbol = block_graph(dispatch, provenances)
         return self._replace_node(flat.contraction, adapted(flat, body), {thread_symbol: thread})
 
     def _connect_directly(self, context: ExpansionContext) -> list[str]:
@@ -133,6 +133,8 @@ def _forms(flat: Flattened) -> list[str]:
     work = flat.contraction
     factors = zip(("the left factor", "the right factor"), work.triangles, strict=True)
     remarks = [f"{name} is {triangle}" for name, triangle in factors if triangle]
+    if work.related:
+        remarks.append(work.related.relation.value)
     if work.half:
         remarks.append(f"one triangle is computed{', and mirrored' * work.half.mirrored}")
     if flat.product.has_folded_factor:
@@ -180,5 +182,8 @@ def _with_role_names(work: Contraction) -> Contraction:
         for other, result in work.tensors.items():
             if not factor_of(role) and other not in work.sources and source.is_same(result):
                 names[role] = names[other]
+    factors = {role: source for role, source in work.sources.items() if work.related and factor_of(role)}
+    for role, source in factors.items():  # one that related products share is packed once
+        names[role] = next(names[other] for other, twin in factors.items() if twin.covers_the_same(source))
     renamed = {role: dace.utils.find_new_name(name, symbols) for role, name in names.items()}
     return work.with_tensors({role: dataclasses.replace(one, name=renamed[role]) for role, one in work.tensors.items()})

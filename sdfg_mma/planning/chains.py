@@ -133,7 +133,7 @@ def moves_as_span(chain: Chain, tensor: Tensor, slot: Slot, *, gaps: bool) -> bo
 
 
 def _check_small(chain: Chain) -> None:
-    if any(form for link in chain.links for form in (*link.triangles, link.half)):
+    if any(form for link in chain.links for form in (*link.triangles, link.half, link.related)):
         raise UnsupportedProduct("it holds a triangular or symmetric matrix")
     for tensor in (tensor for link in chain.links for tensor in link.tensors.values()):
         extents = [tensor.extent(index) for index in chain.inner_indices(tensor)]

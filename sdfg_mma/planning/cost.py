@@ -80,7 +80,7 @@ def slices_that_fill(tiling: MmaTiling, size: Size) -> Number:
 
 def slices_that_fit(tiling: MmaTiling, size: Size, wanted: Number) -> Number:
     padding = SECTOR_BYTES // tiling.instruction.accumulator_type.bytes  # of each line of the partial sums, at most
-    one_slice = size.count * (size.m * size.n + padding * most(size.m, size.n)) * _sum_bytes(tiling)
+    one_slice = tiling.factors * size.count * (size.m * size.n + padding * most(size.m, size.n)) * _sum_bytes(tiling)
     return most(1, least(wanted, tiling.k_parts, size.k // tiling.k_depth, size.room // most(1, one_slice)))
 
 

@@ -12,12 +12,13 @@ from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.graph.extents import Extent, exact, provably_multiple
 from sdfg_mma.planning.alignment import Aligned
 from sdfg_mma.planning.arithmetic import Arithmetic
-from sdfg_mma.planning.packing import Packing, packing_never_pays, workspace_allowance
+from sdfg_mma.planning.packing import Packing, packing_never_pays, packings_of, workspace_allowance
 from sdfg_mma.planning.plan import Plan
 from sdfg_mma.planning.ranking import direct_tiling
 from sdfg_mma.planning.split_k import slice_bytes
 from sdfg_mma.planning.variants import Variants
 from sdfg_mma.product.product import Product, Requirement, open_requirements
+from sdfg_mma.product.related import Relation
 
 _NOT_PACKED = "packing its operands for a staged loop would not pay"
 
@@ -33,7 +34,7 @@ class Dispatch:
     fallback: Plan  # a direct one, for calls that no staged loop can serve
     signed: dict[str, dace.symbol]  # what stands for each unsigned symbol
     unswapped: Plan  # that of the first variant that may pack, or else of the first, before its operands change places
-    packings: tuple[Packing, ...]  # of A and B, if a variant is staged
+    packings: dict[str, Packing]  # of each factor, if a variant is staged
     slices: Extent | None  # of split-K; None if the variants' rule sets them in each call
     requirements: list[Requirement]
     workspace_bytes: Extent  # the most that a call takes
@@ -101,11 +102,13 @@ def _promises(product: Product, tiling: MmaTiling) -> list[Requirement]:
     return promises
 
 
-def _packings(plan: Plan) -> tuple[Packing, ...]:
-    return tuple(Packing.of(plan, role) for role in "AB") if plan.may_read_packed else ()
+def _packings(plan: Plan) -> dict[str, Packing]:
+    return packings_of(plan) if plan.may_read_packed else {}
 
 
 def _slices(plan: Plan, variants: Variants) -> Extent | None:
+    if plan.product.relation is Relation.CROSSED:
+        return plan.space.k_blocks
     if plan.tiling.loop is SYMMETRIC:  # a row of tiles gets one from each of its tiles, and two from the diagonal's
         return plan.space.grid[0] + 1
     if all(tiling.k_parts == 1 for tiling in variants.tilings):
@@ -116,13 +119,18 @@ def _slices(plan: Plan, variants: Variants) -> Extent | None:
 
 
 def _most_packed_bytes(plan: Plan) -> sympy.Expr:
-    needed = sympy.Add(*(one.bytes for one in _packings(plan) if one.in_place != Aligned.ALWAYS))
+    needed = sympy.Add(
+        *(one.bytes for one in dict.fromkeys(_packings(plan).values()) if one.in_place != Aligned.ALWAYS)
+    )
     is_too_much = needed.is_number and (needed - workspace_allowance(plan.product)).is_positive
     return sympy.S.Zero if is_too_much else needed
 
 
 def _most_slice_bytes(plan: Plan, variants: Variants) -> Extent:
-    one_slice = slice_bytes(plan.product, plan.tiling.instruction.accumulator_type)
+    dtype = plan.tiling.instruction.accumulator_type
+    if plan.product.relation is Relation.CROSSED:
+        return sum(one.space.k_blocks * slice_bytes(one.product, dtype) for one in plan.members)
+    one_slice = plan.product.factors * sum(slice_bytes(one, dtype) for one in plan.product.result_owners)
     if plan.tiling.loop is SYMMETRIC:
         return exact(_slices(plan, variants)) * one_slice
     slices = max(tiling.k_parts for tiling in variants.tilings)

@@ -17,6 +17,7 @@ from sdfg_mma.planning.in_load import FEW_ROWS
 from sdfg_mma.planning.plan import Plan
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import Product
+from sdfg_mma.product.related import numbered
 
 _WORKSPACE_FACTOR = 3  # times the operands' size, at most
 # A second launch should not repay less work than this. Over a shorter K, wgmma splits less accurately than we promise.
@@ -38,9 +39,9 @@ class Packing:
     def of(cls, plan: Plan, role: str) -> "Packing":
         """`role` is the product's, whether or not the tiling is swapped."""
         product, tiling, instruction = plan.product, plan.tiling, plan.tiling.instruction
-        side = "AB".index(role)
+        side = "AB".index(role[0])
         dtype, planes = tiling.operand_types[side], tiling.planes[side ^ tiling.swapped]
-        axis = staged_axis(product, role, instruction)
+        axis = staged_axis(product, role[0], instruction)
         return cls(role, product.operand(role), dtype, axis, planes, instruction.components)
 
     @property
@@ -65,6 +66,20 @@ class Packing:
         return self.planes * self.operand.count * self.matrix_size * self.dtype.bytes
 
 
+def packings_of(plan: Plan) -> dict[str, Packing]:
+    """By the name of each factor. Related products that share one share its packing."""
+    found: dict[str, Packing] = {}
+    for name in (numbered(role, number) for number in range(len(plan.product.members)) for role in "AB"):
+        own = Packing.of(plan, name)
+        twins = (one for one in found.values() if one.role[0] == name[0] and _is_same(one.operand, own.operand))
+        found[name] = next(twins, own)
+    return found
+
+
+def _is_same(one: Matrix, other: Matrix) -> bool:
+    return all(getattr(one, name) == getattr(other, name) for name in ("name", "start", "axes", "shape", "steps"))
+
+
 def staged_axis(product: Product, role: str, instruction: MmaInstruction) -> int:
     """The axis along which an operand's tiles are contiguous."""
     starts_anywhere = role == "A" and product.groups is not None  # and a line must start on 16 bytes
@@ -76,12 +91,12 @@ def staged_axis(product: Product, role: str, instruction: MmaInstruction) -> int
 
 
 def workspace_allowance(product: Product) -> sympy.Expr:
-    result_bytes = sympy.Mul(product.count, *product.result_shape, product.result_type.bytes)
+    result_bytes = sum(sympy.Mul(one.count, *one.result_shape, one.result_type.bytes) for one in product.result_owners)
     return _WORKSPACE_FACTOR * (product.input_bytes + result_bytes)
 
 
 def work_of(product: Product) -> sympy.Expr:
-    return product.count * product.m * product.n * product.k
+    return sympy.Mul(product.count, product.factors, *product.whole_extents)
 
 
 def packing_pays(spare_bytes: Extent, work: Extent, k: Extent) -> sympy.Basic:
@@ -90,9 +105,9 @@ def packing_pays(spare_bytes: Extent, work: Extent, k: Extent) -> sympy.Basic:
 
 def packing_never_pays(plan: Plan) -> bool:
     """Whether no call could run this plan's staged loop."""
-    packed = [one for one in (Packing.of(plan, role) for role in "AB") if one.in_place == Aligned.NEVER]
+    packed = [one for one in dict.fromkeys(packings_of(plan).values()) if one.in_place == Aligned.NEVER]
     spare = workspace_allowance(plan.product) - sum(one.bytes for one in packed)
-    return bool(packed) and packing_pays(spare, work_of(plan.product), plan.product.k) is sympy.false
+    return bool(packed) and packing_pays(spare, work_of(plan.product), plan.product.whole_extents[2]) is sympy.false
 
 
 def why_prologue_costs_more(arch: GpuArch, product: Product, role: str) -> str:

@@ -11,8 +11,9 @@ from sdfg_mma.arch.types import NIBBLES
 from sdfg_mma.planning.in_load import in_load_tiling
 from sdfg_mma.planning.tile_space import TileSpace, makes_squares
 from sdfg_mma.product.forms import paired
-from sdfg_mma.product.matrix import Matrix, Pair
+from sdfg_mma.product.matrix import Clips, Matrix, Pair
 from sdfg_mma.product.product import Product
+from sdfg_mma.product.related import Relation
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,26 @@ class Plan:
     arch: GpuArch
     ragged: bool | None = None
     k_block_multiple: int = 1
+    number: int = 0  # among related products
+
+    @functools.cached_property
+    def members(self) -> list["Plan"]:
+        return [
+            dataclasses.replace(self, product=one, number=number) for number, one in enumerate(self.product.members)
+        ]
+
+    @property
+    def terms(self) -> list["Plan"]:
+        """In the order of the K loop. The smallest coefficients come first, and the first product, with 1, last."""
+        if self.product.relation is not Relation.SUM:
+            return [self]
+        first, *others = self.members
+        return [*sorted(others, key=lambda one: (abs(one.product.alpha), one.product.alpha)), first]
+
+    @property
+    def operand_names(self) -> list[str]:
+        """Those that one stage holds, or that one step loads."""
+        return ["A", *self.tiling.right_factors]
 
     def in_bytes(self) -> "Plan":
         """Memory has no smaller unit, so a kernel with a 4-bit instruction counts K in bytes. Other plans stay."""
@@ -50,11 +71,15 @@ class Plan:
     @functools.cached_property
     def space(self) -> TileSpace:
         product = self.product
-        space = TileSpace.of((product.m, product.n, product.k), self.tiling, self.k_block_multiple)
+        depth = product.k + self.tiling.k_depth * sum(term.space.k_blocks for term in self.terms[:-1])
+        space = TileSpace.of((product.m, product.n, depth), self.tiling, self.k_block_multiple)
         if product.half and makes_squares(space.cluster_shape):  # else the epilogue drops the other half
             space = dataclasses.replace(space, half="lower" if product.half.lower else "upper")
         return dataclasses.replace(space, batch=product.batch, ragged=self.ragged, has_ragged_rows=bool(product.groups))
 
+    def clips(self, role: str) -> Clips:
+        return self.space.clips(role[0])
+
     def window(self, role: str, origin: Pair, shape: Pair) -> Matrix:
         """Of A or B, where it lies."""
-        return self.product.operand(role).window(origin, shape, self.space.clips(role))
+        return self.product.operand(role).window(origin, shape, self.clips(role))

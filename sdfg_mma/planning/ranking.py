@@ -60,12 +60,20 @@ class Ranking(Sequence[Estimate]):
 
 def size_of(arch: GpuArch, product: Product, probe: Probe = LARGE_PROBE) -> Size:
     """On the flagship card, with the probe's values for whatever has no constant bound."""
-    m, n, k, count = map(likely, (product.m, product.n, product.k, product.count), probe)
+    m, n, k, count = map(likely, (*product.whole_extents, product.count), probe)
     n = m if product.half else n
     groups = likely(product.groups.count, max(probe[3], _FEWEST_GROUPS)) if product.groups else 0
     a, b = (likely(one.count, max(count, groups)) * one.dtype.bytes for one in (product.a, product.b))
     size = Size(
-        m, n, k, count, int((a * m + b * n) * k), arch.sm_count, product.result_type.bytes, groups, bool(product.half)
+        m,
+        n,
+        k,
+        count,
+        int((a * m + b * n * product.factors) * k),
+        arch.sm_count,
+        product.result_type.bytes,
+        groups,
+        bool(product.half),
     )
     if not product.has_folded_factor:
         return size

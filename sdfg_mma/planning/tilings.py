@@ -23,6 +23,7 @@ from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.elementwise import STRIP
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import Product
+from sdfg_mma.product.related import Relation
 
 FEW = 4  # rows or columns of a result that a bandwidth-bound kernel serves better than tensor cores
 LARGE = 8192  # what a symbolic size is taken to be
@@ -61,6 +62,8 @@ def legal_tilings(
 ) -> list[MmaTiling]:
     """Those of the fastest kind of instruction that honours the constraints. Those that pack, pack alike."""
     m, n = likely(product.m), likely(product.n)
+    if product.relation is Relation.CROSSED and not only_direct:
+        return [symmetric_tiling(product)]
     if (
         min(m, n) <= FEW
         and constraints.allow_vector_loop
@@ -85,8 +88,10 @@ def _of_kind(arch: GpuArch, product: Product, constraints: Constraints, kind: Ki
             wanted = [(one, False) for one in family if not one.is_asynchronous]
         legal: list[MmaTiling] = []
         for instruction, swapped in wanted:
-            found = candidates(arch, arithmetic, instruction, swapped, kind, constraints.wave_tile_hint, 1)
-            serving = [tiling for tiling in found.legal if holds_strips(product, tiling)]
+            found = candidates(
+                arch, arithmetic, instruction, swapped, kind, constraints.wave_tile_hint, product.factors
+            )
+            serving = [tiling for tiling in found.legal if holds_strips(product, tiling) and _holds_factors(tiling)]
             legal += _for_lookups(product, serving) if product.lookups else serving
             refusal = found.refusal or refusal
         if legal:
@@ -97,7 +102,7 @@ def _of_kind(arch: GpuArch, product: Product, constraints: Constraints, kind: Ki
 
 def can_gather(product: Product) -> bool:
     """Whether its factors are their containers' own elements."""
-    return type(product.a) is type(product.b) is Matrix and not product.lookups
+    return type(product.a) is type(product.b) is Matrix and not (product.lookups or product.related)
 
 
 def holds_strips(product: Product, tiling: MmaTiling) -> bool:
@@ -107,6 +112,10 @@ def holds_strips(product: Product, tiling: MmaTiling) -> bool:
     return all(
         shape[axis ^ tiling.swapped] % STRIP == 0 and not tiling.loop.is_streaming for axis in product.strip_axes
     )
+
+
+def _holds_factors(tiling: MmaTiling) -> bool:
+    return tiling.factors == 1 or (tiling.cluster_k == 1 and not tiling.swapped)
 
 
 def _for_lookups(product: Product, tilings: list[MmaTiling]) -> list[MmaTiling]:
@@ -184,7 +193,14 @@ def vector_tiling(product: Product, role: str) -> MmaTiling:
         instruction, k_warps = streaming(sums, role, "across", run, min(8, 32 // run)), 16
     wave_tile = (fragments, few) if role == "A" else (few, fragments)
     depth = steps * k_warps * instruction.k
-    return MmaTiling(instruction=instruction, wave_tile=wave_tile, k_warps=k_warps, k_depth=depth, k_parts=MOST_SLICES)
+    return MmaTiling(
+        instruction=instruction,
+        wave_tile=wave_tile,
+        k_warps=k_warps,
+        k_depth=depth,
+        k_parts=MOST_SLICES,
+        factors=product.factors,
+    )
 
 
 def symmetric_tiling(product: Product) -> MmaTiling:
@@ -201,7 +217,9 @@ def fitted_tiling(arch: GpuArch, product: Product, tiling: Any) -> MmaTiling:
     """A user's tiling, unless the GPU or the operands' types rule it out."""
     if not isinstance(tiling, MmaTiling):
         raise MmaError(f"tiling is {tiling!r}: pass an MmaTiling, or None.")
-    (fitted := Arithmetic.of(product).fitted(tiling)).check(arch)
+    (fitted := Arithmetic.of(product).fitted(dataclasses.replace(tiling, factors=product.factors))).check(arch)
+    if not _holds_factors(fitted) or product.relation is Relation.CROSSED:
+        raise MmaError(f"These related products cannot take ({fitted}): pass None, or fuse with this tiling.")
     if product.lookups and (fitted.k_parts > 1 or fitted.loop.is_streaming):
         raise MmaError(f"A grouped product takes neither k_parts nor the vector loop: change ({fitted}), or pass None.")
     if fitted.gathers and (fitted.swapped or not can_gather(product)):

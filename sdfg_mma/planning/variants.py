@@ -58,7 +58,9 @@ def choose_variants(arch: GpuArch, product: Product, constraints: Constraints, w
     probes = _GROUP_PROBES if product.groups else _FOLDED_PROBES if product.has_folded_factor else _PROBES
     sizes = [size_of(arch, product, probe) for probe in probes]
     sizes = list(dict.fromkeys(sizes[:1] if constraints.has_hints else sizes))
-    is_special = constraints.has_hints or product.lookups or product.has_folded_factor or product.half
+    is_special = (
+        constraints.has_hints or product.lookups or product.has_folded_factor or product.half or product.related
+    )
     measured = {} if is_special else _applicable(product, constraints, winners, legal)
     rule = _Rule(arch, product)
     is_constant = all(extent.is_number for extent in _extents(product))
@@ -73,7 +75,7 @@ def choose_variants(arch: GpuArch, product: Product, constraints: Constraints, w
     if in_load and conditions:
         rule.offer_only(in_load, where=" and ".join(conditions))
     if constraints.allow_vector_loop and legal[0].is_staged and not (product.lookups or product.strip_axes):
-        for role, name, few in (("B", "m", product.m), ("A", "n", product.n)):
+        for role, name, few in zip("BA", "mn", product.whole_extents, strict=False):
             if not few.is_number:
                 rule.offer_only(vector_tiling(product, role), where=f"_{name} <= {FEW}")
     has_choice = len(rule.tilings) > 1 or rule.tilings[0].k_parts > 1
@@ -81,7 +83,7 @@ def choose_variants(arch: GpuArch, product: Product, constraints: Constraints, w
 
 
 def _extents(product: Product) -> tuple:
-    return product.m, product.n, product.k, product.count
+    return *product.whole_extents, product.count
 
 
 def _applicable(

@@ -14,6 +14,7 @@ from sdfg_mma.product.elementwise import PRODUCT, Elementwise
 from sdfg_mma.product.forms import Triangle
 from sdfg_mma.product.indirection import Groups
 from sdfg_mma.product.prologue import Prologue
+from sdfg_mma.product.related import Related, Relation
 from sdfg_mma.product.tensor import Parts, Tensor
 
 Scales = tuple[sympy.Expr, sympy.Expr]
@@ -48,7 +49,20 @@ class Contraction:
     groups: Groups | None = None
     prologues: tuple[Prologue | None, Prologue | None] = (None, None)  # with one, a or b only gives the operand's shape
     half: Triangle | None = None  # the part of y that is computed, along (SQUARE, OTHER_SQUARE)
-    related: None = None
+    related: "Related[Contraction] | None" = None
+
+    @property
+    def relation(self) -> Relation | None:
+        return self.related.relation if self.related else None
+
+    @property
+    def lead(self) -> "Contraction":
+        """Without the products that are related to it."""
+        return dataclasses.replace(self, related=None) if self.related else self
+
+    @property
+    def members(self) -> list["Contraction"]:
+        return [self.lead, *(self.related.others if self.related else ())]
 
     @property
     def keeps_other_half(self) -> bool:
@@ -67,11 +81,15 @@ class Contraction:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        """By role."""
+        """By role. Those of the first related product are a_of_1, b_of_1, and so on."""
         own = {"a": self.a, "b": self.b, "y": self.y} | ({"addend": self.addend} if self.addend else {})
         for factor, prologue in zip("ab", self.prologues, strict=True):
             own |= prologue.operands(factor) if prologue else {}
-        return own | (self.epilogue.operands if self.epilogue else {}) | self.lookups
+        own |= (self.epilogue.operands if self.epilogue else {}) | self.lookups
+        for number, other in enumerate(self.related.others if self.related else (), 1):
+            listed = {Relation.SUM: "ab", Relation.JOINT: "b"}.get(self.relation, other.tensors)
+            own |= {role_of(role, number): other.tensors[role] for role in listed}
+        return own
 
     @property
     def sources(self) -> dict[str, Tensor]:
@@ -112,12 +130,21 @@ class Contraction:
         own["groups"] = self.groups and dataclasses.replace(
             self.groups, starts=tensors["starts"], stops=tensors["stops"]
         )
+        if self.related:
+            others = (
+                other.with_tensors(
+                    {role: tensors.get(role_of(role, number)) or tensors[role] for role in other.tensors}
+                )
+                for number, other in enumerate(self.related.others, 1)
+            )
+            own["related"] = dataclasses.replace(self.related, others=tuple(others))
         return dataclasses.replace(self, **own)
 
     def commuted(self) -> "Contraction":
         """With a and b in each other's place."""
         pairs: dict[str, Any] = {name: getattr(self, name)[::-1] for name in ("conjugated", "scales", "prologues")}
-        return dataclasses.replace(self, a=self.b, b=self.a, **pairs)
+        related = self.related and self.related.mapped(Contraction.commuted)
+        return dataclasses.replace(self, a=self.b, b=self.a, related=related, **pairs)
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Contraction":
         return self.with_tensors({role: change(tensor) for role, tensor in self.tensors.items()})
@@ -128,7 +155,8 @@ class Contraction:
 
     def with_epilogue(self, epilogue: Elementwise) -> "Contraction":
         is_idle = [value for value, _ in epilogue.stores] == [PRODUCT] and not epilogue.steps
-        return dataclasses.replace(self, y=epilogue.stores[0][1], epilogue=None if is_idle else epilogue)
+        work = dataclasses.replace(self, y=epilogue.stores[0][1], epilogue=None if is_idle else epilogue)
+        return work.with_tensors(work.tensors) if self.related else work
 
     def substituted(self, values: dict[str, Any]) -> "Contraction":
         """In ranges, factors and formulas, though not in the containers' descriptors."""
@@ -153,7 +181,8 @@ class Contraction:
         """All that the operands, the factors and the epilogue mention."""
         sizes = (size for tensor in self.tensors.values() for size in tensor.sizes)
         in_steps = {name: dtype for program in self.programs for name, dtype in program.symbols.items()}
-        return symbols_of([*sizes, self.alpha, self.beta, *self.scales]) | in_steps
+        in_others = {name: dtype for other in self.members[1:] for name, dtype in other.symbols.items()}
+        return symbols_of([*sizes, self.alpha, self.beta, *self.scales]) | in_steps | in_others
 
     @property
     def extents(self) -> dict[str, sympy.Expr]:
@@ -163,7 +192,12 @@ class Contraction:
 
 
 def is_result(role: str) -> bool:
-    return role == "y" or role.startswith("out_")
+    return role.partition("_")[0] in ("y", "out")
+
+
+def role_of(role: str, number: int) -> str:
+    """Among related products, that of an operand of the one of this number."""
+    return f"{role}_of_{number}" if number else role
 
 
 def factor_of(role: str) -> str | None:

@@ -11,7 +11,7 @@ import sympy
 from dace import data
 
 from sdfg_mma.graph.extents import exact, symbols_of, unravel
-from sdfg_mma.product.contraction import Contraction, factor_of, is_result
+from sdfg_mma.product.contraction import Contraction, factor_of, is_result, role_of
 from sdfg_mma.product.elementwise import Elementwise, position
 from sdfg_mma.product.forms import OTHER_SQUARE, SQUARE, Formed
 from sdfg_mma.product.indirection import Pick, RowGroups
@@ -19,6 +19,7 @@ from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Batch, Fold, Matrix, coalesced
 from sdfg_mma.product.product import AXES, Product, Requirement
 from sdfg_mma.product.prologue import Computed, Prologue
+from sdfg_mma.product.related import Related
 from sdfg_mma.product.tensor import Tensor, typical
 
 Storage = dace.StorageType
@@ -36,11 +37,19 @@ class Flattened:
     copies_before: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     copies_after: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     views: dict[str, Tensor] = field(default_factory=dict)  # what each matrix that is a view looks at
+    view_names: dict[tuple, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
 
 def flatten(contraction: Contraction, *, in_kernel: bool, may_overlap: bool) -> Flattened:
-    return _Flattener(contraction, in_kernel, may_overlap).result
+    flat, related = Flattened(contraction), contraction.related
+    taken = {*contraction.symbols, *(tensor.name for tensor in contraction.tensors.values())}
+    owners = contraction.members if related and not related.has_one_result else [contraction]
+    first, *others = (_Flattener(one, flat, taken, in_kernel, may_overlap).product for one in owners)
+    flat.product = (
+        dataclasses.replace(first, related=Related(related.relation, tuple(others))) if related and others else first
+    )
+    return flat
 
 
 def matrix_indices(work: Contraction) -> list[list[str]]:
@@ -126,14 +135,17 @@ def _without_units(indices: list[str], extents: dict[str, sympy.Expr]) -> list[s
 
 
 class _Flattener:
-    def __init__(self, contraction: Contraction, in_kernel: bool, may_overlap: bool) -> None:
-        self.result, self.extents = Flattened(contraction), contraction.extents
-        self._taken = {*contraction.symbols, *(tensor.name for tensor in contraction.tensors.values())}
+    def __init__(
+        self, contraction: Contraction, result: Flattened, taken: set[str], in_kernel: bool, may_overlap: bool
+    ) -> None:
+        """Adds its copies and its views to `result`, and their names to `taken`."""
+        self.result, self.extents, self._taken = result, contraction.extents, taken
+        self._summed = [_summed_indices(member) for member in contraction.members]
         loaded = ((role, one) for role, one in contraction.tensors.items() if "in_" in role)
         scalars = {role: one for role, one in loaded if one.is_by_value or one.is_table}  # these are passed whole
         apart = scalars | contraction.lookups
         self.tensors = {role: tensor for role, tensor in contraction.tensors.items() if role not in apart}
-        self.groups = {"k": _summed_indices(contraction)}
+        self.groups = {"k": self._summed[0]}
         self._copy_what_must_be(in_kernel, may_overlap)
         self.groups |= dict(zip("mn", _sides(contraction, self.tensors, self.groups["k"]), strict=True))
         if contraction.groups:
@@ -162,9 +174,20 @@ class _Flattener:
         fields |= self._indirection(contraction)
         if half := contraction.half:
             fields["half"] = half.transposed() if SQUARE in contraction.b.own_indices else half
-        self.result.product = Product(
+        self.product = Product(
             contraction.label, more_requirements=tuple(self._requirements(contraction)), **fields, **details
         )
+        if related := contraction.related:
+            others = tuple(self._other(other, number, matrices) for number, other in enumerate(related.others, 1))
+            self.product = dataclasses.replace(self.product, related=Related(related.relation, others, related.values))
+
+    def _other(self, other: Contraction, number: int, matrices: dict[str, Any]) -> Product:
+        """One that has the first product's result."""
+        a, b = (matrices.get(role_of(role, number), matrices[role]) for role in "ab")
+        own: dict[str, Any] = {
+            name: getattr(other, name) for name in ("label", "alpha", "conjugated", "scales", "accumulator_type")
+        }
+        return dataclasses.replace(self.product, a=a, b=b, more_requirements=(), **own)
 
     def _indirection(self, contraction: Contraction) -> dict[str, Any]:
         picks = tuple(
@@ -234,7 +257,8 @@ class _Flattener:
     # ---- matrices
 
     def _matrix(self, role: str, tensor: Tensor) -> Matrix:
-        groups = [self.groups[side] for side in _SIDES[factor_of(role)]]
+        own_groups = self.groups | {"k": self._summed[int(role.partition("_of_")[2] or 0)]}
+        groups = [own_groups[side] for side in _SIDES[factor_of(role)]]
         own = {index: self.batch[index] for index in tensor.own_indices if index in self.batch}
         batch: Batch = tuple((symbol, tensor.extent(index)) for index, symbol in own.items())
         rows, columns = folds = [fold_of(tensor, {i: self.extents[i] for i in group}) for group in groups]
@@ -276,7 +300,8 @@ class _Flattener:
         shape, strides = [*(shift + 1 for shift in shifts), *shape], [*[1] * len(shifts), *strides]
         span = tensor.desc.total_size if any(folds) or tensor.affine else TensorLayout(shape, strides).span
         desc = data.ArrayView(tensor.dtype, shape, True, strides=strides, total_size=span, storage=tensor.desc.storage)
-        name = self._unused(f"{tensor.name}_matrix")
+        key = tensor.name, tensor.canonical_ranges, *shape, *strides  # related products may share it
+        name = self.result.view_names[key] = self.result.view_names.get(key) or self._unused(f"{tensor.name}_matrix")
         self.result.views[name] = tensor
         view = Tensor.of(name, desc, (*[None] * len(shifts), *batch, None, None))
         first = ((shift, shift, sympy.S.One) for shift in shifts)

@@ -1,6 +1,7 @@
 """The library nodes that fusion leaves, and the form in which they are saved."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -13,12 +14,13 @@ from dace import data, properties
 from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.graph.extents import exact, provably_equal, symbols_of
 from sdfg_mma.product.chain import Chain, Control
-from sdfg_mma.product.contraction import UNSCALED, Contraction, is_result
+from sdfg_mma.product.contraction import UNSCALED, Contraction, is_result, role_of
 from sdfg_mma.product.elementwise import Elementwise, Reduction, Step, position
 from sdfg_mma.product.forms import Triangle
 from sdfg_mma.product.indirection import Groups
 from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.prologue import Prologue
+from sdfg_mma.product.related import Related, Relation
 from sdfg_mma.product.saved_node import SavedByPublicName
 from sdfg_mma.product.tensor import Mode, Tensor
 
@@ -68,7 +70,7 @@ class FusedNode(SavedByPublicName):
             edge.data.dynamic = bool(tensor.affine) and tensor.has_gaps
 
     def _save(self, work: Contraction, place: Callable[[str, Tensor], Record]) -> Record:
-        operands = {role: place(role, one) | self._save_indices(one) for role, one in work.tensors.items()}
+        operands = {role: place(role, one) | self._save_indices(one) for role, one in work.lead.tensors.items()}
         factors = {"alpha": self._term(work.alpha), "beta": self._term(work.beta)}
         if work.scales != UNSCALED:
             factors |= {"scale_a": self._term(work.scales[0]), "scale_b": self._term(work.scales[1])}
@@ -84,6 +86,12 @@ class FusedNode(SavedByPublicName):
             ]
         if work.half:
             forms["half"] = vars(work.half)
+        if work.related:
+            others = [
+                self._save(other, functools.partial(_place_of_other, work, number, place))
+                for number, other in enumerate(work.related.others, 1)
+            ]
+            forms["related"] = {"relation": work.related.relation.name, "others": others, "values": work.related.values}
         return notes | factors | forms | {"operands": operands, "accumulator_type": sums, "epilogue": epilogue}
 
     def _save_program(self, program: Elementwise) -> Record:
@@ -104,6 +112,9 @@ class FusedNode(SavedByPublicName):
             one and Prologue(self._load_program(one), one["result"]).with_operands(factor, tensors)
             for factor, one in zip("ab", record.get("prologues", (None, None)), strict=True)
         )
+        if related := record.get("related"):
+            others = tuple(self._load(other, connected, declared) for other in related["others"])
+            related = Related(Relation[related["relation"]], others, tuple(related["values"]))
         return Contraction(
             label=record["label"],
             **{role: tensors.get(role) for role in ("a", "b", "y", "addend")},
@@ -121,6 +132,7 @@ class FusedNode(SavedByPublicName):
             groups=groups and Groups(groups[0], groups[1], tensors["starts"], tensors["stops"]),
             prologues=(first, second),
             half=Triangle(**record["half"]) if "half" in record else None,
+            related=related,
         )
 
     def _load_program(self, record: Record) -> Elementwise:
@@ -176,6 +188,11 @@ class FusedProduct(FusedNode):
         for edge in state.out_edges(node) if work.half else ():
             edge.data.dynamic = True  # the other triangle keeps its values
         return node
+
+    @property
+    def fused(self) -> list[str]:
+        """What has moved into it."""
+        return list(self._described()["product"]["fused"])
 
     def contraction(self, connected: Connected, declared: dict[str, dace.typeclass]) -> Contraction:
         return dataclasses.replace(self._load(self._described()["product"], connected, declared), label=self.label)
@@ -276,6 +293,13 @@ class FusedMap(FusedNode):
         extents = {index: exact(self.terms[term]) for index, term in record["extents"].items()}
         program = self._load_program(record["program"]).with_operands(operands)
         return Nest(program, extents, tuple(record["fused"]), self.debuginfo)
+
+
+def _place_of_other(
+    work: Contraction, number: int, place: Callable[[str, Tensor], Record], role: str, tensor: Tensor
+) -> Record:
+    """What it has in common with the first product lies at that one's connector."""
+    return place(own if (own := role_of(role, number)) in work.tensors else role, tensor)
 
 
 def _keys_in(record: Any) -> Iterator[str]:

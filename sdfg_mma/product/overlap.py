@@ -25,11 +25,16 @@ def may_overlap(one: Tensor, other: Tensor) -> bool:
     return subsets.intersects(one.memlet.subset, other.memlet.subset) is not False
 
 
+def _have_one_owner(work: Contraction, role: str, result: Tensor) -> bool:
+    return any(own is result for own in work.members[int(role.partition("_of_")[2] or 0)].results)
+
+
 def clash_in(work: Contraction) -> Tensor | None:
     """An operand of which one block could overwrite what another has yet to read, or has written."""
     for result in work.results:
         for role, source in work.sources.items():
-            in_place = not factor_of(role) and source.is_same(result)  # each element is read by its writer
+            # Each element is read by its writer.
+            in_place = not factor_of(role) and source.is_same(result) and _have_one_owner(work, role, result)
             if not in_place and may_overlap(source, result):
                 return source
     return next((one for one, other in itertools.combinations(work.results, 2) if may_overlap(one, other)), None)

@@ -9,13 +9,14 @@ import sympy
 
 from sdfg_mma.arch.terms import Flags
 from sdfg_mma.errors import MmaError
-from sdfg_mma.graph.extents import Extent, canonical, exact, symbols_of
+from sdfg_mma.graph.extents import Extent, canonical, exact, provably_equal, symbols_of
 from sdfg_mma.product.contraction import UNSCALED, Scales
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Operand, transposed
 from sdfg_mma.product.forms import Triangle, triangle_of
 from sdfg_mma.product.indirection import Pick, RowGroups
 from sdfg_mma.product.matrix import Batch, Matrix
 from sdfg_mma.product.prologue import Computed, sources_of
+from sdfg_mma.product.related import Related, Relation
 from sdfg_mma.product.tensor import Tensor
 
 AXES = "row", "column"  # the indices of a program on matrices
@@ -69,6 +70,33 @@ class Product:
     picks: tuple[Pick, ...] = ()
     groups: RowGroups | None = None
     half: Triangle | None = None  # the part of y that is computed
+    related: "Related[Product] | None" = None
+
+    @property
+    def relation(self) -> Relation | None:
+        return self.related.relation if self.related else None
+
+    @property
+    def members(self) -> list["Product"]:
+        return [dataclasses.replace(self, related=None), *self.related.others] if self.related else [self]
+
+    @property
+    def result_owners(self) -> list["Product"]:
+        """Those of its members that have results of their own."""
+        return self.members if self.related and not self.related.has_one_result else [self]
+
+    @property
+    def factors(self) -> int:
+        """The matrices B that meet its A."""
+        return len(self.members) if self.relation is Relation.JOINT else 1
+
+    @property
+    def whole_extents(self) -> tuple[sympy.Expr, sympy.Expr, sympy.Expr]:
+        """M, N and K of a single product with as many tiles and K blocks."""
+        m, n, k = (sympy.Add(*sizes) for sizes in zip(*((one.m, one.n, one.k) for one in self.members), strict=True))
+        if self.relation is Relation.BESIDE:
+            return (self.m, n, self.k) if provably_equal(m, self.m * len(self.members)) else (m, self.n, self.k)
+        return self.m, self.n, k if self.relation is Relation.SUM else self.k
 
     @property
     def m(self) -> sympy.Expr:
@@ -100,7 +128,7 @@ class Product:
     def indices(self) -> list[dace.symbol]:
         """Those that a kernel sets for each tile."""
         looked_up = [one.index for one in (*self.picks, self.groups) if one]
-        return [*(index for index, _ in self.batch), *looked_up]
+        return [*(index for one in self.result_owners for index, _ in one.batch), *looked_up]
 
     @property
     def has_folded_factor(self) -> bool:
@@ -146,7 +174,9 @@ class Product:
 
     @property
     def input_bytes(self) -> sympy.Expr:
-        return self.a.bytes + self.b.bytes
+        if not self.related:
+            return self.a.bytes + self.b.bytes
+        return sympy.Add(*{own.name: own.bytes for one in self.members for own in (one.a, one.b)}.values())
 
     def substituted(self, values: dict[str, dace.symbol]) -> "Product":
         """With other symbols in the matrices' positions and extents."""
@@ -158,6 +188,7 @@ class Product:
             changed["epilogue"] = self.epilogue.with_operands(operands)
         changed["picks"] = tuple(pick.substituted(values) for pick in self.picks)
         changed["groups"] = self.groups and self.groups.substituted(values)
+        changed["related"] = self.related and self.related.mapped(lambda other: other.substituted(values))
         return dataclasses.replace(self, symbol_types=types, **changed)
 
     def transposed(self) -> "Product":
@@ -165,23 +196,28 @@ class Product:
         assert self.groups is None
         changed: dict[str, Any] = {name: getattr(self, name)[::-1] for name in ("conjugated", "scales")}
         changed |= {"a": self.b.transposed(), "b": self.a.transposed(), "y": self.y.transposed()}
+        changed["related"] = self.related and self.related.mapped(Product.transposed)
         changed["half"] = self.half and self.half.transposed()
         changed["addend"] = self.addend and self.addend.transposed()
         changed["epilogue"] = self.epilogue and transposed(self.epilogue)
         return dataclasses.replace(self, **changed)
 
     def operand(self, role: str) -> Matrix:
-        return {"A": self.a, "B": self.b, "Y": self.y}[role]
+        """A, B or Y; with a number after it, that of a related product."""
+        owner = self.members[int(role[1:])] if role[1:] else self
+        return {"A": owner.a, "B": owner.b, "Y": owner.y}[role[0]]
 
     @property
     def inputs(self) -> list[Operand]:
         loads = [operand for _, operand in self.epilogue.loads] if self.epilogue else []
+        others = [operand for other in self.members[1:] for operand in other.inputs]
         factors = [self.a, self.b, *sources_of(self.a), *sources_of(self.b)]
-        return [*factors, *([self.addend] if self.addend else []), *loads, *self.lookups]
+        return [*factors, *([self.addend] if self.addend else []), *loads, *self.lookups, *others]
 
     @property
     def outputs(self) -> list[Matrix]:
-        return [matrix for _, matrix in self.epilogue.stores] if self.epilogue else [self.y]
+        own = [matrix for _, matrix in self.epilogue.stores] if self.epilogue else [self.y]
+        return [*own, *(matrix for other in self.result_owners[1:] for matrix in other.outputs)]
 
     @property
     def symbols(self) -> dict[str, dace.typeclass]:
@@ -205,6 +241,7 @@ class Product:
         found = symbols_of(mentions) | (self.epilogue.symbols if self.epilogue else {})
         for operand in (one for one in (self.a, self.b) if isinstance(one, Computed)):
             found |= operand.prologue.program.symbols
+        found |= {name: dtype for other in self.members[1:] for name, dtype in other.symbols.items()}
         indices = {index.name for index in self.indices}
         return {name: self.symbol_types.get(name, dtype) for name, dtype in found.items() if name not in indices}
 
@@ -222,4 +259,4 @@ class Product:
             complaint = "the added matrix and the result differ in shape; make them equal"
             pairs += [(*sizes, complaint) for sizes in zip(self.addend.shape, self.result_shape, strict=True)]
         own = [Requirement(exact(left), exact(right), complaint) for left, right, complaint in pairs]
-        return [*own, *self.more_requirements]
+        return [*own, *self.more_requirements, *(need for other in self.members[1:] for need in other.requirements)]
