@@ -52,6 +52,8 @@ def element_nests(draw):
 def array_spellings(draw):
     (target, other), sign = draw(st.permutations("AC")), _one_of(draw, "+=", "-=", "=")
     source, shift = _one_of(draw, other, other, target), _one_of(draw, "r", "2 * r", "2 - r")
+    gram = _one_of(draw, "{0}.T @ {0}", "{0} @ {0}.T + x", "{0}[1:].T @ {0}[:-1]").format(source)
+    beside = f"{_one_of(draw, '+', '-', '*', '- 0.5 *')} ({_one_of(draw, source, other)} @ {other})"
     return _one_of(
         draw,
         [f"{target}[:] {sign} np.sum({source}[:, :, None] * B[None, :, :], axis={_one_of(draw, 1, 1, 0, 2)})"],
@@ -63,12 +65,8 @@ def array_spellings(draw):
         ],
         ["for r in range(8):", f"    {target}[r, : r + 1] {sign} {other}[: r + 1] @ {other}[r]"],
         [f"{target}[:] {sign} np.einsum('pi,pq,qj->ij', {source}, B, {source})"],
-        [
-            f"{target}[:] {sign} {_one_of(draw, '{0}.T @ {0}', '{0} @ {0}.T + x', '{0}[1:].T @ {0}[:-1]').format(source)}"
-        ],
-        [
-            f"{target}[:] {sign} {source} @ {other} {_one_of(draw, '+', '-', '*', '- 0.5 *')} ({_one_of(draw, source, other)} @ {other})"
-        ],
+        [f"{target}[:] {sign} {gram}"],
+        [f"{target}[:] {sign} {source} @ {other} {beside}"],
         [f"{target}[:4] = {source}[:4] @ {other}", f"{target}[4:] {sign} {source}[4:] @ {other}"],
         [f"{target}[0] {sign} {source} @ x", f"{target}[1] = x @ {source}"],
         [f"{target}[:] {sign} (B[:2, :2] @ {source}.reshape(8, 2, 4) @ {other}[:4, :4]).reshape(8, 8)"],

@@ -275,7 +275,7 @@ class _ChainKernel:
         strides, axes, folds = dict(zip(own, slot.strides, strict=True)), [], []
         for number, side in enumerate(sides):
             is_dimension = len(side) == 1 and side.keys() <= strides.keys()
-            axes.append(1 + (own.index(*side) if is_dimension else len(own) + number))
+            axes.append(1 + (own.index(next(iter(side))) if is_dimension else len(own) + number))
             is_folded = len(side) > 1 and not strides.keys().isdisjoint(side)
             folds.append(
                 coalesced((extent, strides.get(index, 0)) for index, extent in side.items()) if is_folded else ()

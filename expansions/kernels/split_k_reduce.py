@@ -50,7 +50,7 @@ def _layout(product: Product, slices: Slices) -> MmaInstruction:
 def _add_slices(
     g: KernelBuilder, product: Product, slices: Slices, tile: WaveTile, work: WorkTile, wave: Extent
 ) -> None:
-    addend, mask = g.fragments_like("slice_sums", tile.fragments), product.half and Mask(product.half.lower, 0)
+    addend, mask = g.fragments_like("slice_sums", tile.fragments), Mask(product.half.lower, 0) if product.half else None
     for sums, own in zip(tile.all_sums, slices.members, strict=True):
         g.zero(sums)
         with g.loop("k_slice", wave, own.count, _WARPS, unroll=_LOADS_IN_FLIGHT) as number:

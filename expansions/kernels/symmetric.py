@@ -114,12 +114,12 @@ class _Tile:
         with g.unrolled("k_step", self.tiling.k_steps) as step:
             column = self.column + record.k * step
             g.load(a, matrix.window((self.row, column), a.shape, (not whole, not whole)), in_vectors=whole)
-            mask = triangle and (triangle.lower, self.row - column)
+            mask = (triangle.lower, self.row - column) if triangle else None
             self._add_product(self.along, self.sums, a, self._load_x(self.along, self.sums, column, 1), mask)
             with g.unrolled("row_group", a.grid[0]) as group:
                 g.transpose(_one(a, group), image)
                 diagonal = column - self.row - record.m * group  # which the tile itself has counted
-                mask = triangle and (not triangle.lower, diagonal + (1 if triangle.lower else -1))
+                mask = (not triangle.lower, diagonal + (1 if triangle.lower else -1)) if triangle else None
                 self._add_product(self.across, _one(self.image_sums, step), image, _one(self.image_x, group), mask)
 
     def store(self, along: Matrix, across: Matrix) -> None:

@@ -135,8 +135,15 @@ def of_product(work: Contraction, names: Iterator[str]) -> Assignment:
         )
     value = writer.compute("multiply", "_x * _y", dtype, _x=factors[0], _y=factors[1])
     writer.stores.append((writer.as_type(value, work.y.dtype), work.y))
-    fields = {"adds": bool(work.addend), "was_product": True, "is_found": False}
-    return Assignment(work.label, writer.program, work.extents, debuginfo=work.debuginfo, **fields).renamed(names)
+    return Assignment(
+        work.label,
+        writer.program,
+        work.extents,
+        bool(work.addend),
+        was_product=True,
+        is_found=False,
+        debuginfo=work.debuginfo,
+    ).renamed(names)
 
 
 # ---- rewriting

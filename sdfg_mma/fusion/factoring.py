@@ -127,13 +127,15 @@ def _within(work: Contraction, bound: Bound) -> Contraction:
     def among(first: set[str], second: set[str]) -> tuple[str, str] | None:
         return next((pair for pair in (bound, bound[::-1]) if pair[0] in first and pair[1] in second), None)
 
+    def renamed(names: dict[str, str]) -> Contraction:
+        return work.mapped(lambda tensor: tensor.renamed(names))
+
     if pair := among(rows, columns):
-        work = work.mapped(lambda tensor: tensor.renamed({pair[0]: SQUARE, pair[1]: OTHER_SQUARE}))
+        work = renamed({pair[0]: SQUARE, pair[1]: OTHER_SQUARE})
         return dataclasses.replace(work, half=Triangle(lower=pair[0] == bound.larger))
     for side, pair in enumerate((among(rows, summed), among(summed, columns))):
         if pair and len(summed) == 1 and not (work.a, work.b)[side].affine:
-            triangle, square = Triangle(lower=pair[0] == bound.larger), {pair[side]: SQUARE}
-            work = work.mapped(lambda tensor, square=square: tensor.renamed(square))
+            triangle, work = Triangle(lower=pair[0] == bound.larger), renamed({pair[side]: SQUARE})
             return dataclasses.replace(work, triangles=(None, triangle) if side else (triangle, None))
     raise Unfusable("its triangle is neither that of its result nor that of a factor")
 

@@ -67,7 +67,7 @@ def fuse(
     """
     findings, suspects = Findings(collections.defaultdict(list), []), list(lookalikes(sdfg))
     verdicts: dict[Any, str | None] = {}
-    uniting = arch and Uniting(arch, constraints or Constraints())
+    uniting = Uniting(arch, constraints or Constraints()) if arch else None
     for graph in list(host_graphs(sdfg))[::-1]:
         _Fusion(graph, findings, verdicts, batching, uniting, everything_moves, reassociates).run()
     sdfg.reset_cfg_list()
@@ -77,7 +77,7 @@ def fuse(
         if None not in reasons and not is_fused_map:
             reason = reasons[0] if reasons else "it lies in a kernel with other work"
             findings.plain_sums.append(PlainSum(name_of(one.tasklet.debuginfo), str(reason)))
-    return findings
+    return Findings(findings.notes, list(dict.fromkeys(findings.plain_sums)))
 
 
 def replace_reductions(sdfg: dace.SDFG, *, everything_moves: bool) -> Findings:
@@ -122,7 +122,7 @@ class _Fusion:
     ) -> None:
         """`verdicts` gets why each loop or map is no contraction, and None for one that is."""
         self._sdfg, self.notes, self._batching, self._uniting = sdfg, findings.notes, batching, uniting
-        self._arch, self._reassociates = uniting and uniting.arch, reassociates
+        self._arch, self._reassociates = uniting.arch if uniting else None, reassociates
         self._plain_sums, self._verdicts = findings.plain_sums, verdicts
         self._everything_moves = everything_moves
         self._not_batched: Notes = collections.defaultdict(list)

@@ -187,7 +187,7 @@ def _is_dead_outside(name: str, loop: LoopRegion, uses: Uses) -> bool:
     """Whether a scalar is set anew before each read outside the loop, as when two nests both sum in `s`."""
     if not uses.is_temporary(name) or uses.sdfg.arrays[name].total_size != 1:
         return False
-    own, readers, writers = set(loop.states()), set(), set()
+    own, readers, writers = set(loop.states()), set[dace.SDFGState](), set[dace.SDFGState]()
     for access, state in uses.accesses[name].items():
         edges = [edge.data for edge in state.in_edges(access) if edge.data.data]
         is_set = edges and not any(memlet.wcr or memlet.dynamic for memlet in edges)

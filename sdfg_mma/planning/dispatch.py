@@ -130,7 +130,7 @@ def _most_slice_bytes(plan: Plan, variants: Variants) -> Extent:
     dtype = plan.tiling.instruction.accumulator_type
     if plan.product.relation is Relation.CROSSED:
         return sum(one.space.k_blocks * slice_bytes(one.product, dtype) for one in plan.members)
-    one_slice = plan.product.factors * sum(slice_bytes(one, dtype) for one in plan.product.result_owners)
+    one_slice = plan.product.factors * sympy.Add(*(slice_bytes(one, dtype) for one in plan.product.result_owners))
     if plan.tiling.loop is SYMMETRIC:
         return exact(_slices(plan, variants)) * one_slice
     slices = max(tiling.k_parts for tiling in variants.tilings)

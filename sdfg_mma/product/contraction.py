@@ -19,6 +19,7 @@ from sdfg_mma.product.tensor import Parts, Tensor
 
 Scales = tuple[sympy.Expr, sympy.Expr]
 UNSCALED: Scales = sympy.S.One, sympy.S.One
+_OWN_ROLES: dict[Relation | None, str] = {Relation.SUM: "ab", Relation.JOINT: "b"}  # the rest are the first product's
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Contraction:
             own |= prologue.operands(factor) if prologue else {}
         own |= (self.epilogue.operands if self.epilogue else {}) | self.lookups
         for number, other in enumerate(self.related.others if self.related else (), 1):
-            listed = {Relation.SUM: "ab", Relation.JOINT: "b"}.get(self.relation, other.tensors)
+            listed = _OWN_ROLES.get(self.relation, other.tensors)
             own |= {role_of(role, number): other.tensors[role] for role in listed}
         return own
 
