@@ -18,7 +18,16 @@ LAUNCHES = {
     "linear_backward": 3,
     "w8a16": 1,
     "attention": 3,
+    "conv3x3": 1,
+    "conv3x3_map": 1,
+    "ccsd": 2,
+    "qkv": 1,
+    "swiglu": 2,
+    "lora": 2,
+    "sem_laplace": 1,
+    "dg_volume": 1,
 }
+WRITTEN_ONCE = {"conv3x3": "Y", "conv3x3_map": "Y", "sem_laplace": "w", "dg_volume": "R"}
 
 
 @pytest.mark.parametrize("name", WHOLE)
@@ -36,7 +45,12 @@ def test_a_whole_program(name):
         run(**arrays, **case.small)
         assert run.counters.host_waits == 0 and not run.report.waits
         passes = [case.small["T"] if launch.loops else 1 for launch in run.report.launches]
-        assert sum(passes) == LAUNCHES[name]
+        assert sum(passes) == LAUNCHES[name] and all(entry.tensor_cores or name == "cg" for entry in run.report)
+    if name in WRITTEN_ONCE:
+        assert run.counters.global_bytes_written == arrays[WRITTEN_ONCE[name]].nbytes
+    if name in ("sem_laplace", "dg_volume"):
+        moved = run.counters.global_bytes_read + run.counters.global_bytes_written
+        assert moved <= 1.5 * sum(array.nbytes for array in arrays.values())
     accounted = {kernel for launch in run.report.launches for kernel in launch.kernels}
     assert all(any(label in kernel for label in accounted) for kernel in run.counters.kernels)
 

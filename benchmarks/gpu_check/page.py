@@ -25,6 +25,7 @@ _COLUMNS = {
 _YARDSTICKS = {"bandwidth_over_copy": " of a copy's bandwidth", "speed_over_bare": " of the bare product"}
 _YARDSTICKS |= {"speed_over_cupy": " of CuPy", "speed_over_dace": " of stock DaCe", "speed_over_torch": " of torch"}
 _YARDSTICKS |= {"speed_over_best": " of the better of CuPy and DaCe", "speed_over_float16": " of the float16 product"}
+_YARDSTICKS |= {"speed_over_cudnn": " of cuDNN"}
 _PROGRAM_COLUMNS = {
     "program": "name",
     "sizes": "sizes",

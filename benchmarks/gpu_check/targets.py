@@ -83,5 +83,11 @@ PROGRAMS = (
 )
 QUANTIZED = Group("whole programs", (), 1.67, figure="speed_over_float16")
 LONE = Group("lone maps and reductions", (), 0.85, 0.85, figure="bandwidth_over_copy")
+CONVOLUTION = Group("convolutions", (), 0.9, figure="speed_over_cudnn")
+CONTRACTION = Group("tensor contractions", (), 1.1, figure="speed_over_cupy")
+GRAM = Group("gram", (), 1.7, figure="speed_over_bare"), Group("gram", (), 1.0)
+SMALL_TENSORS = Group("chains of small tensors", (), 0.8, 0.8, figure="bandwidth_over_copy")
+NEST = Group("nest of loops", (), 1.0, figure="speed_over_bare")
 GROUPS = [*dict.fromkeys(group for variant in VARIANTS.values() for group in variant.groups)]
 GROUPS += [*LAYER, *CHAINS, *GROUPED, TRMM, SYMV, *PROGRAMS, QUANTIZED, LONE]
+GROUPS += [CONVOLUTION, CONTRACTION, *GRAM, SMALL_TENSORS, NEST]

@@ -8,11 +8,22 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu_check import correctness, fusion, groups, guests, programs, recording, sweep, timing, triangles
+from benchmarks.gpu_check import (
+    correctness,
+    fusion,
+    groups,
+    guests,
+    programs,
+    recording,
+    spellings,
+    sweep,
+    timing,
+    triangles,
+)
 from benchmarks.gpu_check.targets import VARIANTS
 
 MARK, RECORDED, SWEPT = "RESULT ", "recorded_", "swept_"
-COMPARISONS = {name: module for module in (fusion, programs, groups, triangles) for name in module.NAMES}
+COMPARISONS = {name: module for module in (fusion, programs, groups, triangles, spellings) for name in module.NAMES}
 
 
 def run_job(part: str, name: str, device: str, folder: str) -> Iterable[dict[str, Any]]:
