@@ -51,5 +51,5 @@ def agrees_with_tiling(function, arguments, arch, dtype, **fields):
     usable = (one for one in gpu.instructions if one.input_type == dtype and one.is_asynchronous == bool(width))
     tiling = sdfg_mma.MmaTiling(instruction=next(one for one in usable if width in (None, one.n)), **fields)
     run = sdfg_mma.compile(fused_and_saved(function, *arguments, arch=arch), arch, "emulator", tiling=tiling)
-    check_like_numpy(run, function, *arguments)
+    check_like_numpy(run, plain_function(dace.program(function), {}), *arguments)
     return run

@@ -65,12 +65,12 @@ def test_other_factors_of_one_array_are_not_mirrored():
 
 
 @pytest.mark.parametrize(
-    ("name", "sizes"), [("gram", {"M": 32, "N": 1024}), ("cholesky_update", {"N": 1024, "NB": 256})]
+    ("name", "sizes"), [("gram", {"M": 32, "N": 1024}), ("cholesky_update", {"N": 1024, "NB": 512})]
 )
 def test_little_more_than_half_of_the_mmas_are_issued(name, sizes):
     run = sdfg_mma.compile(WHOLE[name].program, "sm_90", "emulator")
     run(**WHOLE[name].arguments(sizes), **sizes)
-    whole = 32 * 1024**2 if name == "gram" else 256 * (768**2 + 512**2 + 256**2)
+    whole = 32 * 1024**2 if name == "gram" else 512**3
     assert 0.5 < executed(run, "mma.sync") * np.prod(run.report[0].instruction.shape) / whole <= 0.65
 
 

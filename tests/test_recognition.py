@@ -122,6 +122,15 @@ def strictly_lower(a, b, c):
             c[i, j] = np.dot(a[i], b[:, j])
 
 
+def upper_with_accumulator(a, b, c):
+    for i in range(20):
+        for j in range(i, 20):
+            total = 0.0
+            for k in range(20):
+                total += a[k, i] * a[k, j]
+            c[i, j] = 2 * c[i, j] + 3 * total
+
+
 def trmm(a, b, c):
     for i in range(20):
         for j in range(20):
@@ -140,8 +149,9 @@ TRIANGLES = {
     syrk: "one triangle",
     syr2k: "one K loop",
     strictly_lower: "one triangle",
+    upper_with_accumulator: "one triangle",
     trmm: "left factor is triangular",
-    trmm_by_dots: "right factor is triangular",
+    trmm_by_dots: "factor is triangular",
 }
 
 
@@ -221,7 +231,7 @@ def test_integers_are_cut_off_and_wrap_as_the_loop_has_them():
                     c[i, j] = c[i, j] + 0.5 * a[i, k] * b[k, j]
 
     def wrapping(a, b, c):
-        for i in range(4):
+        for i in dace.map[0:4]:
             for j in range(4):
                 for k in range(4):
                     c[i, j] += a[i, k] * b[k, j]

@@ -42,9 +42,11 @@ SAVED = {
     "reduction": ("reduction", "Y", lambda X, Y: (X - X.max(axis=1)[:, None]).T * 2),
     "prologue": ("pipelined", "Y", lambda X, W, scale, Y: X @ (W * scale[:, None]).T),
     "strips": ("direct", "Y", lambda A, B, Y: (A @ B).max(axis=1)),
+    "gathering": ("pipelined", "Y", lambda A, B, Y: np.einsum("imae,mbej->ijab", A, B)),
 }
 # These hold the fused nodes, and the parts of the snapshot format that no expansion has.
 UNEXPANDED = ["fused_product", "fused_scales", "fused_chain", "fused_groups", "fused_maps", "state_machine", "everyday"]
+UNEXPANDED += ["fused_relations"]
 
 
 def load(file):
@@ -129,3 +131,12 @@ def test_the_saved_maps_prologue_and_strips_expand_and_run():
     run(X=x, picks=picks, W=w, Y=y)
     np.testing.assert_array_equal(y, np.sum((x[picks] + 1) @ w, axis=1) * 2)
     assert launched(run) == ["direct", "reduction"]
+
+
+def test_the_saved_nest_triangle_and_sum_expand_and_run():
+    run, rng = sdfg_mma.compile(load(FOLDER / "fused_relations.sdfg"), "sm_90", "emulator"), np.random.default_rng(0)
+    (v, r), (a, b, c, y) = rng.integers(-2, 3, (2, 4, 4, 4)) * 1.0, rng.integers(-2, 3, (4, 16, 16)) * 1.0
+    expected = r + v[[1, 2, 3, 0]] @ v, c + np.tril(a @ b.T), a @ b - b @ a
+    run(near=np.array([[1, -1], [-1, 2], [3, -1], [-1, 0]], np.int32), V=v, A=a, B=b, R=r, C=c, Y=y)
+    assert all(map(np.array_equal, (r, c, y), expected))
+    assert sorted(launched(run)) == ["chain", "warp_specialized", "warp_specialized"]

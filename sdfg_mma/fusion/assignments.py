@@ -15,6 +15,7 @@ from sdfg_mma.fusion.polynomials import Polynomials, in_single_assignments, is_t
 from sdfg_mma.fusion.reductions import ProgramWriter
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.statements import MapStatement
+from sdfg_mma.graph.extents import provably_equal
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.product.contraction import UNSCALED, Contraction
 from sdfg_mma.product.elementwise import Elementwise, Step
@@ -124,7 +125,8 @@ def of_product(work: Contraction, names: Iterator[str]) -> Assignment:
     )
     if not is_plain or (work.addend and not (work.beta == 1 and work.addend.is_same(work.y))):
         raise Unfusable(f"{work.label} has factors or a form of its own")
-    if any(one.extent(index) != work.extents[index] for one in work.tensors.values() for index in one.own_indices):
+    lengths = ((mode.extent, work.extents[mode.index]) for one in work.tensors.values() for mode in one.modes.values())
+    if not all(provably_equal(*pair) for pair in lengths):
         raise Unfusable(f"the extents of {work.label}'s operands may differ")
     writer, factors = ProgramWriter(), []
     dtype = common_type(Arithmetic.of(work).sums, work.a.dtype, work.b.dtype)

@@ -10,7 +10,7 @@ import sympy
 from sdfg_mma.arch.types import common_type, is_integer
 from sdfg_mma.codegen.guards import is_straight
 from sdfg_mma.fusion.assignments import Assignment, Bound
-from sdfg_mma.fusion.insertion import Work
+from sdfg_mma.fusion.insertion import MASKING, Work
 from sdfg_mma.fusion.monomials import ArgumentFor, Monomial
 from sdfg_mma.fusion.polynomials import Polynomials, temporary
 from sdfg_mma.fusion.prologues import REORDERS
@@ -166,7 +166,7 @@ def as_nest(assignment: Assignment) -> Nest:
             _check_harmless(assignment)
             gap = {"_gap": (dace.int32, position(assignment.bound.larger) - position(assignment.bound.smaller))}
             inputs, outputs = {"_new": value, "_old": old}, {"_to": (value := writer.new(result.dtype))}
-            writer.steps.append(Step("triangle", "_to = _new if _gap >= 0 else _old", inputs, outputs, symbols=gap))
+            writer.steps.append(Step(MASKING, "_to = _new if _gap >= 0 else _old", inputs, outputs, symbols=gap))
     writer.stores = [(writer.as_type(value, result.dtype), result)]
     return assignment.nest.with_program(writer.program)
 

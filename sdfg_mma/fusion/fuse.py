@@ -68,6 +68,8 @@ def fuse(
     findings, suspects = Findings(collections.defaultdict(list), []), list(lookalikes(sdfg))
     verdicts: dict[Any, str | None] = {}
     uniting = Uniting(arch, constraints or Constraints()) if arch else None
+    for graph in {one.state.sdfg for one in suspects} if everything_moves else ():
+        demote_symbols(graph)  # also inside maps
     for graph in list(host_graphs(sdfg))[::-1]:
         _Fusion(graph, findings, verdicts, batching, uniting, everything_moves, reassociates).run()
     sdfg.reset_cfg_list()

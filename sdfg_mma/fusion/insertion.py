@@ -23,6 +23,7 @@ from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.tensor import Tensor
 
 Work = Nest | Contraction
+MASKING = "triangle"  # the label of the step that keeps what lies outside one
 Accesses = dict[str, nodes.AccessNode]
 
 
@@ -92,6 +93,9 @@ def _add(
                 written[tensor.name] if is_result(role) else latest.setdefault(tensor.name, new_access(tensor.name))
             )
             tensors[role] = dataclasses.replace(tensor, access=access)
+        if _fills_a_triangle(work):  # kernels within one load the other too
+            for access in (one for one in (*written.values(), *latest.values()) if one.data in written):
+                access.setzero |= access.desc(state.sdfg).transient
         if isinstance(work, Nest):
             added.append(FusedMap.add(state, work.with_program(work.program.with_operands(tensors))))
         else:
@@ -100,6 +104,12 @@ def _add(
         latest |= written
     run_in_turn(state, added)
     return added
+
+
+def _fills_a_triangle(work: Work) -> bool:
+    return (
+        any(step.label == MASKING for step in work.program.steps) if isinstance(work, Nest) else work.keeps_other_half
+    )
 
 
 def _containers(sdfg: dace.SDFG, works: Sequence[Work]) -> Any:

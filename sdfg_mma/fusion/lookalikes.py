@@ -50,7 +50,7 @@ def lookalikes(sdfg: dace.SDFG) -> Iterator[Lookalike]:
         for node in state.nodes():
             if isinstance(node, nodes.NestedSDFG) and not node.no_inline:
                 yield from lookalikes(node.sdfg)
-            elif _computes(node, ast.Mult) and len(node.in_connectors) > 1 and (found := _lookalike(state, node)):
+            elif _computes(node, ast.Mult) and (found := _lookalike(state, node)):
                 yield found
 
 
@@ -64,7 +64,10 @@ def _lookalike(state: dace.SDFGState, tasklet: nodes.Tasklet) -> Lookalike | Non
     variables = [name for names in scopes.values() for name in names]
     if len(variables) < 2:
         return None
-    factors = [_indices_read(state, edge) & set(variables) for edge in state.in_edges(tasklet) if edge.data.data]
+    factors = [_indices_read(state, edge) for edge in state.in_edges(tasklet) if edge.data.data]
+    # DaCe makes symbols of integers.
+    factors += [_resolved(state.sdfg, {name}) for name in tasklet.free_symbols - set(variables)]
+    factors = [factor & set(variables) for factor in factors]
     for memlet, is_direct in _sums_of(state, tasklet):
         kept = _resolved(state.sdfg, memlet.subset.free_symbols)
         if not is_direct and (entry := state.entry_node(tasklet)):
@@ -90,39 +93,45 @@ def _resolved(sdfg: dace.SDFG, symbols: set[str]) -> set[str]:
     """With those that they are computed from, as through an index array."""
     found = set(map(str, symbols))
     for edge in reversed(list(sdfg.all_interstate_edges())):
-        found |= edge.data.read_symbols() if found & edge.data.assignments.keys() else set()
+        for name in found & edge.data.assignments.keys():
+            found |= dace.InterstateEdge(assignments={name: edge.data.assignments[name]}).read_symbols()
     return found
 
 
 def _indices_read(state: dace.SDFGState, edge: Any) -> set[str]:
     """Back through scalars and tasklets."""
-    if isinstance(edge.src, nodes.EntryNode) or not state.in_degree(edge.src):
+    own = _resolved(state.sdfg, edge.src.free_symbols) if isinstance(edge.src, nodes.Tasklet) else set()
+    if not own and (isinstance(edge.src, nodes.EntryNode) or not state.in_degree(edge.src)):
         return _resolved(state.sdfg, edge.data.subset.free_symbols)
     if isinstance(edge.src, nodes.AccessNode) and edge.src.desc(state.sdfg).total_size != 1:
         return _resolved(state.sdfg, edge.data.free_symbols)
-    return set().union(*(_indices_read(state, one) for one in state.in_edges(edge.src) if one.data.data))
+    return own.union(*(_indices_read(state, one) for one in state.in_edges(edge.src) if one.data.data))
 
 
 def _sums_of(state: dace.SDFGState, tasklet: nodes.Tasklet) -> Iterator[tuple[dace.Memlet, bool]]:
     """The writes that add its value to what was there, each with whether no array lies in between."""
-    pending, seen = [(tasklet, True)], {tasklet}
+    pending, seen = [(tasklet, True, set[str]())], {tasklet}
     while pending:
-        node, is_direct = pending.pop()
-        read = {access.data for edge in state.in_edges(node) for access in _origins(state, edge)}
+        node, is_direct, addends = pending.pop()
+        if _computes(node, ast.Add | ast.Sub):
+            addends = addends | {access.data for edge in state.in_edges(node) for access in _origins(state, edge)}
+            addends |= _resolved(state.sdfg, node.free_symbols)
         for edge in (edge for edge in state.out_edges(node) if edge.data.data):
             target = state.memlet_path(edge)[-1].dst
-            if edge.data.wcr or (_computes(node, ast.Add | ast.Sub) and edge.data.data in read):
+            if edge.data.wcr or edge.data.data in addends:
                 yield edge.data, is_direct
             elif isinstance(target, nodes.AccessNode) and target.desc(state.sdfg).transient:
                 leaves = (leaf.dst for one in state.out_edges(target) for leaf in state.memlet_tree(one).leaves())
                 later = [one for one in leaves if isinstance(one, nodes.Tasklet) and one not in seen]
                 seen.update(later)
-                pending += [(one, is_direct and target.desc(state.sdfg).total_size == 1) for one in later]
+                pending += [(one, is_direct and target.desc(state.sdfg).total_size == 1, addends) for one in later]
 
 
 def _origins(state: dace.SDFGState, edge: Any) -> Iterator[nodes.AccessNode]:
-    """The node that an edge comes from, and those that it is a copy of."""
-    if edge.data.data and isinstance(source := state.memlet_path(edge)[0].src, nodes.AccessNode):
+    """The nodes that an edge's value comes from, back through scalars and tasklets."""
+    source = state.memlet_path(edge)[0].src if edge.data.data else None
+    if isinstance(source, nodes.AccessNode):
         yield source
-        for earlier in state.in_edges(source):
-            yield from _origins(state, earlier)
+    is_scalar = isinstance(source, nodes.AccessNode) and source.desc(state.sdfg).total_size == 1
+    for earlier in state.in_edges(source) if is_scalar or isinstance(source, nodes.Tasklet) else ():
+        yield from _origins(state, earlier)

@@ -88,7 +88,8 @@ def hull(bounds: tuple[sympy.Expr, ...], axes: dict[str, Axis]) -> Any:
     """The range that holds one for all values of the axes; None unless it moves by constant steps."""
     low, high, _ = bounds
     for name in symbols_of(bounds).keys() & axes.keys():
-        slope, ends = _origin_and_slope(low, name)[1], (axes[name].start, axes[name].last)
+        slope, axis = _origin_and_slope(low, name)[1], axes[name]
+        ends = axis.start, axis.last if axis.step == 1 else axis.start + axis.step * (axis.count - 1)
         if not slope.is_number or slope == 0 or not provably_equal(slope, _origin_and_slope(high, name)[1]):
             return None
         low, high = (

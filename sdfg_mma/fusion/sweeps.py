@@ -23,6 +23,9 @@ def over_all_passes(body: list[Assignment], name: str, axis: Axis, names: Iterat
         raise Unfusable("it never runs")
     if axis.count == 1:
         return [substituted(one, {name: axis.start}) for one in body]
+    if axis.step != 1:  # its passes are counted from 0
+        body = [substituted(one, {name: axis.start + axis.step * dace.symbol(name, axis.dtype)}) for one in body]
+        axis = dataclasses.replace(axis, start=sympy.S.Zero, last=axis.count - 1, step=sympy.S.One)
     passes: list[Assignment] = []
     for one in body:
         is_shared = not is_temporary(one.result) and name not in symbols_of(one.result.sizes)
@@ -68,7 +71,7 @@ def _are_apart(one: Tensor, other: Tensor, name: str, axis: Axis) -> bool:
 
 def _is_ahead(source: Tensor, result: Tensor, name: str, axis: Axis) -> bool:
     """Whether it lies beyond all that the earlier passes have written."""
-    earlier = {name: dace.symbol(name) + (axis.step if axis.is_backwards else -axis.step)}
+    earlier = {name: dace.symbol(name) + (1 if axis.is_backwards else -1)}
     for read, written in zip(source.ranges, result.ranges, strict=True):
         first, last = (substitute(end, earlier) for end in written[:2])
         if _is_positive(written[1] - last) and _is_positive(read[0] - last):
@@ -86,15 +89,22 @@ def _expanded(tensor: Tensor, name: str, axis: Axis) -> Tensor:
     """A temporary gets room for every pass."""
     if not is_temporary(tensor):
         return tensor
-    if name in symbols_of(tensor.desc.shape) or axis.step != 1:
-        raise Unfusable(f"it keeps {tensor.name.rstrip('.')} for passes that differ in size, or take steps")
-    desc, own = (
-        data.Array(tensor.dtype, [axis.count, *tensor.desc.shape], transient=True),
-        dace.symbol(name) - axis.start,
-    )
+    shape, ranges, place = list(map(exact, tensor.desc.shape)), list(tensor.ranges), dace.symbol(name) - axis.start
+    for dimension, extent in [item for item in enumerate(shape) if name in symbols_of(item[1:])]:
+        if tensor.affine or (slope := _slope(extent, name)) not in (1, -1):
+            raise Unfusable(f"it keeps {tensor.name.rpartition('_')[0]} for passes that differ in size")
+        shape[dimension] = substitute(extent, {name: axis.last if slope == 1 else axis.start})
+        shift = 0 if slope == 1 else shape[dimension] - extent  # so that its end stays where it is
+        first, last, step = ranges[dimension]
+        ranges[dimension] = sympy.expand(first + shift), sympy.expand(last + shift), step
+    desc = data.Array(tensor.dtype, [axis.count, *shape], transient=True)
     return dataclasses.replace(
-        tensor, desc=desc, ranges=((own, own, sympy.S.One), *tensor.ranges), indices=(None, *tensor.indices)
+        tensor, desc=desc, ranges=((place, place, sympy.S.One), *ranges), indices=(None, *tensor.indices)
     )
+
+
+def _slope(extent: sympy.Expr, name: str) -> sympy.Expr:
+    return canonical(substitute(extent, {name: dace.symbol(name) + 1}) - extent)
 
 
 def _swept(assignment: Assignment, name: str, axis: Axis, index: str) -> Iterator[Assignment]:
@@ -112,7 +122,7 @@ def _swept(assignment: Assignment, name: str, axis: Axis, index: str) -> Iterato
     program = assignment.program.mapped(
         lambda one: dataclasses.replace(swept(one, {name: axis}, {name: index}), late=True)
     )
-    program = program.substituted({name: axis.start + axis.step * position(index)})
+    program = program.substituted({name: axis.start + position(index)})
     yield dataclasses.replace(assignment, program=program, extents={index: axis.count} | assignment.extents)
 
 
@@ -120,8 +130,8 @@ def _longest_pass(assignment: Assignment, sloped: list[str], name: str, axis: Ax
     """Its extent, the passes that are not empty, and whether they grow."""
     refusal = Unfusable("its bounds make no triangle")
     extent = assignment.extents[sloped[0]]
-    slope = canonical(substitute(extent, {name: dace.symbol(name) + 1}) - extent)
-    if sloped[1:] or assignment.bound or axis.step != 1 or slope not in (1, -1):
+    slope = _slope(extent, name)
+    if sloped[1:] or assignment.bound or slope not in (1, -1):
         raise refusal
     shortest = canonical(substitute(extent, {name: axis.start if slope == 1 else axis.last}))
     if shortest not in (0, 1) or sloped[0] in assignment.program.counted_indices:
@@ -143,7 +153,7 @@ def _lengthened(tensor: Tensor, index: str, name: str, axis: Axis, grows: bool) 
             raise Unfusable(f"its triangle slides through {tensor.name}")
         first, last, step = (substitute(end, {name: axis.last if grows else axis.start}) for end in ranges[place])
         ranges[place] = first, last, step
-    if tensor.affine or is_temporary(tensor):
+    if tensor.affine:
         raise Unfusable(f"its triangle slides through {tensor.name.rstrip('.')}")
     return dataclasses.replace(tensor, ranges=tuple(ranges))
 
