@@ -256,7 +256,7 @@ class MmaTiling:
         sums = down * across * instruction.accumulator_blocks * instruction.y.values
         held = sums * self.factors * instruction.accumulator_type.bytes
         held += sums * self.promotes * instruction.issued.accumulator_type.bytes
-        held += 2 * self.gathers * self.stage_bytes // self.threads  # a K block on its way, and its addresses
+        held += self.gathers * self.stage_bytes // self.threads  # a K block on its way, and its addresses
         if instruction.a and instruction.b:
             # Pipelined fragments are double-buffered, and direct loads fill a register per element.
             values = self._with_planes((down * instruction.a.values, across * instruction.b.values))

@@ -69,6 +69,19 @@ def test_results_have_numpys_types():
     agrees(program, *(values(8, dtype=dtype)[0] for dtype in types), rtol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+def test_narrow_scalars_wrap(dtype):
+    def program(a, c, table):
+        c[0] = a[0] * a[1] + c[0]
+        c[1] = (a[0] + a[1]) // 2 + c[1]
+        c[2] = -a[0] - a[1] + c[2]
+        c[3] = table[a[2] + 1] + (a[0] + a[1] > a[0])
+
+    top = np.iinfo(dtype).max
+    with np.errstate(over="ignore"):
+        agrees(program, np.array([top - 3, top - 20, 2], dtype), np.ones(4, np.int32), np.arange(5, dtype=np.int32))
+
+
 def test_a_number_that_its_type_cannot_hold_is_refused_as_numpy_does():
     def program(S):
         return S + 1000

@@ -239,7 +239,7 @@ def test_integers_are_cut_off_and_wrap_as_the_loop_has_them():
     assert not agrees(cut_off, *values(*[(4, 4)] * 3, dtype=np.int32)).report[0].expanded
     a, b = (40 * one for one in values((4, 4), (4, 4), dtype=np.int8))
     assert not agrees(wrapping, a, b, np.zeros((4, 4), np.int32)).report[0].expanded
-    assert agrees(wrapping, a, b, np.zeros((4, 4), np.int8)).report[0].tensor_cores
+    assert agrees(wrapping, a, b, np.zeros((4, 4), np.int8)).report[0].expanded
 
 
 def test_what_is_no_contraction_is_not_reported():

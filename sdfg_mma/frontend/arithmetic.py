@@ -102,15 +102,17 @@ class Arithmetic(Elementwise):
         if not has_array or function in _COMPARISONS:
             given = [self._firm_type(value, one, given) for value, one in zip(values, given, strict=True)]
         *types, result = function.resolve_dtypes((*given, None))
-        for value, dtype in zip(values, types, strict=True):
+        for value, wanted in zip(values, types, strict=True):
             if isinstance(value, int):
-                dtype.type(value)  # raises NumPy's complaint if it does not fit
+                wanted.type(value)  # raises NumPy's complaint if it does not fit
         formula = next(
             (text for (one, kinds), text in _FORMULAS.items() if one is function and types[0].kind in kinds), ""
         )
         if not has_array and types[0].kind in "iu" and function in (np.floor_divide, np.remainder):
             formula = ""
-        if not formula and self._is_right_in_dace(values, operator, types, result):
+        # DaCe would make symbols of such scalars, and C computes those in 32 bits.
+        wraps = not has_array and result.kind in "iu" and result.itemsize < 4
+        if not formula and not wraps and self._is_right_in_dace(values, operator, types, result):
             return None
         casts = [
             self.cast_code(place, value, dtype) for place, (value, dtype) in enumerate(zip(values, types, strict=True))
@@ -122,7 +124,8 @@ class Arithmetic(Elementwise):
             casts = [f"dace.float32({cast})" for cast in casts]
         formula = formula or ufuncs[function.__name__]["code"].removeprefix("__out = ")
         code = re.sub(r"\b(a|__in1)\b|\b(b|__in2)\b", lambda name: casts[name[1] is None], formula)
-        return self.elementwise(node, label, code, values, dace.typeclass(result.type))
+        dtype = dace.typeclass(result.type)
+        return self.elementwise(node, label, f"dace.{dtype.to_string()}({code})" if wraps else code, values, dtype)
 
     def _firm_type(self, value: Any, own: Any, given: list[Any]) -> Any:
         """An integer that the other operand's type may not hold."""
