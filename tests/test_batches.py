@@ -69,7 +69,8 @@ def test_random_types_layouts_batches_and_sizes(seed):
         check_call(run, oracle, {name: array_for(sdfg.arrays[name], values, rng) for name in "ABC"})
         (loop,) = (kernel for kernel in our_kernels(run) if kernel not in ("pack", "split_k_reduce"))
         loops.add(loop)
-    assert loops == {"direct", "vector", run.report[0].tiling.main_loop}
+    gathers = any(one.gathers for one in run.report[0].variants)  # that loop takes the direct one's place
+    assert loops == {"pipelined" if gathers else "direct", "vector", run.report[0].tiling.main_loop}
     assert loop_that_ran(run) and run.report[0].tensor_cores == (TYPES[seed][0] != "int16")
 
 

@@ -56,6 +56,7 @@ class GpuMmaExpander(transformation.SingleStateTransformation):
     precision = properties.Property(dtype=str, default="full", desc='"full" or "fast"')
     fuse = properties.Property(dtype=bool, default=True, desc="Whether its neighbours on the GPU move into the product")
     strict = properties.Property(dtype=bool, default=False, desc="Whether a product must reach the tensor cores")
+    reassociate = properties.Property(dtype=bool, default=False, desc="As in `optimize`; one product has no order")
 
     reason: str | None = None  # why the last `can_be_applied` said no
 

@@ -162,6 +162,10 @@ def _issue_cycles(arch: GpuArch, tiling: MmaTiling) -> int:
         rate = WARP * 4 // max(1, element // 4)
     else:
         rate = {8: arch.half_rate // 16, 16: arch.half_rate // 64}.get(element, 2 * arch.half_rate // element)
+    if tiling.gathers and any(
+        one.is_asynchronous and one.input_type == instruction.input_type for one in arch.instructions
+    ):
+        rate = rate * 5 // 8  # all that mma.sync reaches of wgmma's
     multiplying = math.prod(tiling.block_shape) * tiling.k_depth * len(tiling.terms) // max(1, rate)
     if instruction.place("B") == Place.SHARED_MEMORY:  # each instruction reads its own operands
         lines = math.prod(tiling.wave_tile) * (instruction.m + instruction.n) * len(tiling.terms)
