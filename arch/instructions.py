@@ -262,6 +262,12 @@ def scalar(dtype: dace.typeclass, threads: int = WARP, rows: int = 0) -> MmaInst
 
 
 @functools.cache
+def on_rows(record: MmaInstruction) -> MmaInstruction:
+    """Of a scalar record. Its Y is one value for each row of the accumulators, in all lanes that share the row."""
+    return replace(record, name=f"rows.{record.name}", y=record.layout("A"))
+
+
+@functools.cache
 def streaming(dtype: dace.typeclass, role: str, along: str, run: int, lanes: int) -> MmaInstruction:
     """A matrix, in the given role, times a vector. Lanes that hold one element of Y each hold a part of its sum.
 
@@ -293,7 +299,7 @@ def instruction_named(name: str) -> MmaInstruction:
     """The record behind the name that graphs hold."""
     if name in _BY_NAME:
         return _BY_NAME[name]
-    derivations = {"complex": on_complex, "bytes": on_bytes, "registers": with_a_in_registers}
+    derivations = {"complex": on_complex, "bytes": on_bytes, "registers": with_a_in_registers, "rows": on_rows}
     prefix, _, rest = name.partition(".")
     if prefix in derivations:
         return derivations[prefix](instruction_named(rest))

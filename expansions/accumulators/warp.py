@@ -64,7 +64,7 @@ def multiply_planes(
     a: Sequence[Fragments],
     b: Sequence[Fragments],
     conjugated: Flags,
-    k_block: Extent,
+    k_block: Extent | None,
 ) -> None:
     """sums += a @ b, one instruction deep, given the planes of each."""
     if not tiling.promotes:

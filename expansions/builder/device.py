@@ -218,4 +218,4 @@ def _pinning(accumulators: Fragments | None) -> dict[str, Fragments]:
 
 
 def _through(tensor_map: TensorMap) -> dict[str, Any]:
-    return {"map_origin": tensor_map.origin, "outer_axes": tensor_map.outer_axes}
+    return {"map_origin": tensor_map.origin} | tensor_map.order

@@ -14,6 +14,7 @@ from sdfg_mma.expansions.builder.graph import GraphBuilder
 from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes import (
     FragmentAdd,
+    FragmentAsOperand,
     FragmentConvert,
     FragmentDoubt,
     FragmentFill,
@@ -26,6 +27,9 @@ from sdfg_mma.nodes import (
     FragmentSend,
     FragmentStore,
     FragmentTranspose,
+    RowReduction,
+    RowScale,
+    RowShift,
     StripReduction,
 )
 from sdfg_mma.nodes.block import Site
@@ -114,6 +118,31 @@ class FragmentBlocks(GraphBuilder):
         if is_complex(accumulators.instruction.input_type):
             block.conjugate_a, block.conjugate_b = conjugated
         self.append(block, _a=a, _b=b, _accumulators=accumulators, _result=accumulators)
+
+    # ---- rows
+
+    def reduce_rows(
+        self,
+        kind: str,
+        start: Fragments,
+        values: Fragments,
+        result: Fragments,
+        count: Extent | None,
+        *,
+        across_lanes: bool,
+    ) -> None:
+        block = RowReduction(f"{kind}_of_rows", kind=kind, count=count, across_lanes=across_lanes, **_of(values))
+        self.append(block, _fragments=values, _rows=start, _result=result)
+
+    def scale_rows(self, values: Fragments, factors: Fragments, result: Fragments) -> None:
+        self.append(RowScale("scale_rows", **_of(values)), _fragments=values, _rows=factors, _result=result)
+
+    def shift_rows(self, values: Fragments, amounts: Fragments, result: Fragments) -> None:
+        self.append(RowShift("shift_rows", **_of(values)), _fragments=values, _rows=amounts, _result=result)
+
+    def as_operand(self, accumulators: Fragments, result: Fragments, count: Extent | None) -> None:
+        block = FragmentAsOperand("as_operand", source=accumulators.instruction, count=count, **_of(result))
+        self.append(block, _fragments=accumulators, _result=result)
 
     # ---- memory
 

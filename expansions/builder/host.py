@@ -6,7 +6,7 @@ from dace import data
 from sdfg_mma.codegen.guards import DataFault
 from sdfg_mma.codegen.launch import TENSOR_MAP
 from sdfg_mma.expansions.builder.graph import Container, GraphBuilder
-from sdfg_mma.graph.extents import Extent
+from sdfg_mma.graph.extents import Extent, exact
 from sdfg_mma.nodes import (
     AlignmentTest,
     FaultFlag,
@@ -17,23 +17,28 @@ from sdfg_mma.nodes import (
     WorkspaceOrMatrix,
 )
 from sdfg_mma.product.matrix import Matrix
+from sdfg_mma.product.tensor import typical
 
 
 class TensorMap:
     """One that was encoded for a matrix, or for a batch of them."""
 
-    def __init__(self, name: str, matrix: Matrix) -> None:
+    def __init__(self, name: str, matrix: Matrix, *, by_stride: bool = False) -> None:
         self.memlet = dace.Memlet(f"{name}[0]")
-        self.origin, self.outer_axes = matrix.first.start, matrix.batch_axes
+        self.origin, self.order = matrix.first.start, _order(matrix, by_stride)
 
 
 class HostBuilder(GraphBuilder):
     def sm_count(self) -> dace.symbol:
         return self.result_of(SmCount("sm_count"))
 
-    def aligned(self, role: str, matrix: Matrix, *, whole_vectors: bool = False) -> dace.symbol:
+    def aligned(
+        self, role: str, matrix: Matrix, *, whole_vectors: bool = False, by_stride: bool = False
+    ) -> dace.symbol:
         """1 if the matrix can be moved in 16-byte vectors in this call, else 0."""
-        test = AlignmentTest(f"{role.lower()}_aligned", operand=role, whole_vectors=whole_vectors, **_axes(matrix))
+        test = AlignmentTest(
+            f"{role.lower()}_aligned", operand=role, whole_vectors=whole_vectors, **_axes(matrix, by_stride)
+        )
         return self.result_of(test, _matrix=matrix)
 
     def starts_aligned(self, role: str, matrix: Matrix) -> dace.symbol:
@@ -53,11 +58,18 @@ class HostBuilder(GraphBuilder):
         return variant, slices
 
     def encode_tensor_map(
-        self, role: str, matrix: Matrix, box: tuple[int, int], swizzle: int, *, to_tf32: bool = False
+        self,
+        role: str,
+        matrix: Matrix,
+        box: tuple[int, int],
+        swizzle: int,
+        *,
+        to_tf32: bool = False,
+        by_stride: bool = False,
     ) -> TensorMap:
         name, _ = self.transient(f"{role.lower()}_map", data.Scalar(TENSOR_MAP, storage=dace.StorageType.Register))
-        tensor_map, lines = TensorMap(name, matrix), box[1 - matrix.layout.contiguous_axis]
-        details = {"box_lines": lines, "swizzle": swizzle, "to_tf32": to_tf32} | _axes(matrix)
+        tensor_map, lines = TensorMap(name, matrix, by_stride=by_stride), box[1 - matrix.layout.contiguous_axis]
+        details = {"box_lines": lines, "swizzle": swizzle, "to_tf32": to_tf32} | _axes(matrix, by_stride)
         self.append(TensorMapEncode(f"encode_{role}", operand=role, **details), _matrix=matrix, _result=tensor_map)
         return tensor_map
 
@@ -80,5 +92,17 @@ class HostBuilder(GraphBuilder):
         return flag
 
 
-def _axes(matrix: Matrix) -> dict[str, object]:
-    return {"contiguous_axis": matrix.layout.contiguous_axis, "outer_axes": matrix.batch_axes}
+def _axes(matrix: Matrix, by_stride: bool = False) -> dict[str, object]:
+    return {"contiguous_axis": matrix.layout.contiguous_axis} | _order(matrix, by_stride)
+
+
+def _order(matrix: Matrix, by_stride: bool) -> dict[str, object]:
+    """A tensor map's strides must grow. `by_stride` lets the batch lie between the lines, as heads do within tokens."""
+    if not by_stride:
+        return {"outer_axes": matrix.batch_axes}
+    strides = {axis: typical(exact(matrix.desc.strides[axis])) for axis in matrix.batch_axes}
+    line = typical(matrix.strides[1 - matrix.layout.contiguous_axis])
+    return {
+        "outer_axes": sorted(strides, key=strides.__getitem__),
+        "line_place": sum(one < line for one in strides.values()),
+    }

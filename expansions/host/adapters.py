@@ -10,16 +10,18 @@ from dace import subsets
 from sdfg_mma.expansions.builder.graph import Argument, GraphBuilder
 from sdfg_mma.graph.edits import CopyEnd, add_copy_map
 from sdfg_mma.graph.extents import symbols_of, unravel
+from sdfg_mma.product.attention import Attention
 from sdfg_mma.product.flattening import HOST_STORAGES, Flattened
 from sdfg_mma.product.matrix import Matrix
+from sdfg_mma.product.product import Product
 from sdfg_mma.product.tensor import Tensor
 
 
-def adapted(flat: Flattened, body: dace.SDFG) -> dace.SDFG:
+def adapted(flat: Flattened, body: dace.SDFG, product: Product | Attention) -> dace.SDFG:
     """A graph on the contraction's own tensors; `body` itself if those are the matrices."""
-    if not (flat.views or flat.copies_before or flat.copies_after):
+    if not (flat.views.viewed or flat.copies_before or flat.copies_after):
         return body
-    product, tensors, copies = flat.product, flat.contraction.tensors.values(), flat.copies_before + flat.copies_after
+    tensors, copies = flat.contraction.tensors.values(), flat.copies_before + flat.copies_after
     sizes = symbols_of(size for tensor in tensors for size in tensor.sizes)
     symbols = {name: product.symbol_types.get(name, own) for name, own in sizes.items()}
     passed = {name: body.symbols[name] for name in body.free_symbols}
@@ -32,7 +34,7 @@ def adapted(flat: Flattened, body: dace.SDFG) -> dace.SDFG:
 
     for copy in flat.copies_before:
         _add_copy(g, *copy)
-    add_nested(g.state("product"), body, product.inputs, product.outputs, flat.views, product.debuginfo)
+    add_nested(g.state("product"), body, product.inputs, product.outputs, flat.views.viewed, product.debuginfo)
     for copy in flat.copies_after:
         _add_copy(g, *copy)
     return g.finish()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.planning.dispatch import Dispatch
+from sdfg_mma.product.product import Requirement
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +39,16 @@ def product_check(dispatch: Dispatch, provenance: Provenance, number: int) -> Pr
         has_lookups=bool(product.lookups),
         k_block_multiple=dispatch.fallback.k_block_multiple,
         workspace_bytes=0 if number else dispatch.workspace_bytes,
-        lefts=tuple(one.left for one in requirements),
-        rights=tuple(one.right for one in requirements),
-        complaints="\n".join(one.complaint for one in requirements),
+        **requirement_fields(requirements),
     )
+
+
+def requirement_fields(requirements: Sequence[Requirement]) -> dict[str, object]:
+    return {
+        "lefts": tuple(one.left for one in requirements),
+        "rights": tuple(one.right for one in requirements),
+        "complaints": "\n".join(one.complaint for one in requirements),
+    }
 
 
 def heading_fields(provenance: Provenance, arch: GpuArch, remark: str = "") -> dict[str, object]:

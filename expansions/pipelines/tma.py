@@ -53,14 +53,17 @@ class TmaPipeline:
 
     def produce(self, work: WorkTile, operands: Sequence[TmaOperand]) -> None:
         """The operands lie in a stage as the pipeline's own do."""
-        g, stages = self.g, self.stages
-        with g.loop("k_block", *work.k_blocks, unroll=1) as k_block:
-            self._acquire()
-            full = barrier_at(self._full, stages.index)
-            g.barrier_expect(full, sum(one.operand.stage_bytes for one in self._operands))
-            for one in operands:
-                self._load_share(one, work, k_block, full)
-            stages.advance()
+        with self.g.loop("k_block", *work.k_blocks, unroll=1) as k_block:
+            self.fill(work, k_block, operands)
+
+    def fill(self, work: WorkTile, k_block: Extent, operands: Sequence[TmaOperand] = ()) -> None:
+        """The next stage; by default with the pipeline's own operands."""
+        self._acquire()
+        full = barrier_at(self._full, self.stages.index)
+        self.g.barrier_expect(full, sum(one.operand.stage_bytes for one in self._operands))
+        for one in operands or self._operands:
+            self._load_share(one, work, k_block, full)
+        self.stages.advance()
 
     def producer_tail(self) -> None:
         """A block may not exit while another can still arrive at its barriers."""
@@ -89,11 +92,19 @@ class TmaPipeline:
         g, stages, (first, stop) = self.g, self.stages, work.k_blocks
         with g.branch("any_block", stop > first):
             with g.loop("k_block", first, stop, unroll=1) as k_block:
-                g.barrier_wait("wait_until_full", barrier_at(self._full, stages.index), stages.phase)
+                self.wait_until_full()
                 yield (stage := TmaStage(self, work, k_block))
                 stages.advance()
             for action in stage.after_loop:
                 action()
+
+    def wait_until_full(self) -> None:
+        self.g.barrier_wait("wait_until_full", barrier_at(self._full, self.stages.index), self.stages.phase)
+
+    def move_on(self) -> None:
+        """Releases the present stage."""
+        self.release(self.stages.index)
+        self.stages.advance()
 
     def release(self, stage: Extent) -> None:
         """Tells every block that loads into the stage, and no other: nothing keeps us in step with those."""

@@ -21,27 +21,33 @@ def run_steps(
     held: Mapping[int, Fragments],
     results: Mapping[int, Fragments],
     origin: Pair,
-    limits: Pair,
+    limits: Pair | None,
     *,
     mask: Mask | None = None,
 ) -> None:
     """Fragments are given by the number of their value. They start at `origin` in a matrix that ends at `limits`.
 
     Beyond that edge they hold zeros or another group's values, and the steps are skipped if they might mind.
+    Fragments of a single column hold a value for each row.
     """
     like = next(iter(results.values()))
     layout, across = like.instruction.layout(like.role), like.grid[1]
-    is_masked = not all(map(is_straight, program.steps))
+    limits = None if all(map(is_straight, program.steps)) else limits
+    of_rows = {value: one for value, one in held.items() if one.shape[1] == 1 < like.shape[1]}
 
     def place_of(number: Extent) -> Place:
         fragment = int_floor(number, layout.values)
         index = int_floor(fragment, across), CMod(fragment, across), CMod(number, layout.values)
         own = layout.repeated(*like.grid).position(CMod(g.thread, layout.threads), number)
         row, column = origin[0] + own[0], origin[1] + own[1]
-        is_inside = sympy.And(row < limits[0], column < limits[1]) if is_masked else sympy.true
-        is_inside &= mask.keeps(row, column) if is_masked and mask else sympy.true
+        is_inside = sympy.And(row < limits[0], column < limits[1]) if limits else sympy.true
+        is_inside &= mask.keeps(row, column) if limits and mask else sympy.true
         positions = {position("row").name: row, position("column").name: column}
-        return Place(dict.fromkeys((*held, *results), index), positions, is_inside)
+        indices = dict.fromkeys((*held, *results), index)
+        for value, rows in of_rows.items():  # neighbouring values of accumulators share their row
+            own_row, each = int_floor(layout.values * index[0] + index[2], 2), rows.desc.shape[-1]
+            indices[value] = int_floor(own_row, each), 0, CMod(own_row, each)
+        return Place(indices, positions, is_inside)
 
     others = {value: operand for value, operand in program.loads if value not in held}
     append_steps(g, label, program.steps, program.types, ({**held, **others}, results), like.values, place_of)

@@ -59,11 +59,12 @@ class Arithmetic(Elementwise):
         name = type(node.op).__name__
         parsed = [self._gettype(one) for one in (left, right) if one is not None]
         values = [one[0][0] if len(one) == 1 else tuple(value for value, _ in one) for one in parsed]
+        values = list(map(_as_python_number, values))
         own = name in _OPERATORS and self._own(node, _OPERATORS[name], values, name, f"_{name}_")
         return own or super()._visit_op(node, *[*values, None][:2])
 
     def ufunc(self, node: ast.AST, function: np.ufunc, *values: Any) -> Any:
-        name = function.__name__
+        name, values = function.__name__, tuple(map(_as_python_number, values))
         if own := self._own(node, function, list(values), ufuncs[name]["operator"], f"_numpy_{name}_"):
             return own
         replacement = op_repository.Replacements.get_ufunc(None)
@@ -153,6 +154,11 @@ class Arithmetic(Elementwise):
         if isinstance(value, str) and self.sdfg.arrays[value].dtype == wanted:
             return text
         return f"dace.{wanted.to_string()}({text})"
+
+
+def _as_python_number(value: Any) -> Any:
+    """Symbols may cancel, and DaCe knows no type for SymPy's numbers."""
+    return int(value) if isinstance(value, sympy.Integer) else value
 
 
 def _holds(dtype: Any, value: Any) -> bool:

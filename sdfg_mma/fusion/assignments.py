@@ -12,7 +12,6 @@ from sdfg_mma.arch.types import common_type, is_complex, is_integer
 from sdfg_mma.fusion.alignment import common_parts
 from sdfg_mma.fusion.monomials import is_zeroing
 from sdfg_mma.fusion.polynomials import Polynomials, in_single_assignments, is_temporary, temporary
-from sdfg_mma.fusion.reductions import ProgramWriter
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.statements import MapStatement
 from sdfg_mma.graph.extents import provably_equal
@@ -22,6 +21,7 @@ from sdfg_mma.product.elementwise import Elementwise, Step
 from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.tensor import Tensor
+from sdfg_mma.product.writer import ProgramWriter
 
 
 class Bound(NamedTuple):

@@ -20,7 +20,7 @@ from sdfg_mma.graph.uses import Uses
 from sdfg_mma.planning.chains import plan_chain
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.contraction import Contraction
-from sdfg_mma.product.fused import FusedProduct, GroupedProduct, ProductChain
+from sdfg_mma.product.fused import ProductChain, add_product
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.tensor import Tensor
 
@@ -39,7 +39,7 @@ def check_chainable(chain: Chain, arch: GpuArch, precision: str) -> None:
 
 def wants_one_kernel(chain: Chain) -> bool:
     extents = [extent for index, extent in chain.links[0].extents.items() if not chain.is_outer(index)]
-    if chain.links[0].groups:
+    if chain.links[0].groups or chain.links[0].is_attention:
         return False
     return bool(chain.links[1:]) or all(one.is_number and one < _TILE_SIDE for one in extents)
 
@@ -122,7 +122,7 @@ class Batching:
             for number, link in enumerate(links, 1):
                 written = new_accesses(link.results, is_last=number == len(links))
                 link = dataclasses.replace(link, picks={i: one for i, one in chain.picks.items() if i in link.extents})
-                added.append((GroupedProduct if link.lookups else FusedProduct).add(state, connected(link, written)))
+                added.append(add_product(state, connected(link, written)))
                 latest |= written
             run_in_turn(state, added)
         uses.note(state, [one for node in added for one in (*state.predecessors(node), *state.successors(node))])

@@ -33,6 +33,8 @@ from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.reading import tensor_at
 from sdfg_mma.product.tensor import Tensor
 
+Links = Callable[[Scope, set[str], Collection[str]], list[Contraction]]  # as `links_of`
+
 
 @dataclass
 class _Body:
@@ -51,19 +53,21 @@ class _Body:
         return _Body([link.substituted(values) for link in self.links], picks, self.temporaries)
 
 
-def chain_of_map(inside: Scope) -> Chain:
+def chain_of_map(inside: Scope, read: Links | None = None) -> Chain:
     first, *others = inside.children
     if isinstance(first, nodes.NestedSDFG) and not others:
-        body = _read_nested(inside, first)
+        body = _read_nested(inside, first, read or links_of)
     else:
-        body = _Body(links_of(inside, set(inside.axes)))
+        body = _Body((read or links_of)(inside, set(inside.axes), ()))
         body.temporaries = _confined(body, inside.uses, inside.children)
     return _over_iterations(body, inside.axes)
 
 
-def chain_of_loop(loop: LoopRegion, uses: Uses) -> Chain:
+def chain_of_loop(loop: LoopRegion, uses: Uses, read: Links | None = None) -> Chain:
     axes, body = axes_of_loop(loop, uses), straightened_loop(loop)
-    return _over_iterations(_read_region(body, uses if body is loop else Uses(body.sdfg), set(axes)), axes)
+    return _over_iterations(
+        _read_region(body, uses if body is loop else Uses(body.sdfg), set(axes), read or links_of), axes
+    )
 
 
 def axes_of_loop(loop: LoopRegion, uses: Uses) -> dict[str, Axis]:
@@ -120,7 +124,7 @@ def _confined(body: _Body, uses: Uses, accesses: Any) -> set[str]:
 
 
 def _read_region(
-    region: ControlFlowRegion, uses: Uses, varying: set[str], arguments: dict[str, str] | None = None
+    region: ControlFlowRegion, uses: Uses, varying: set[str], read: Links, arguments: dict[str, str] | None = None
 ) -> _Body:
     """States that follow each other, and the assignments between them."""
     body, values, block, accesses = _Body(), dict[str, sympy.Expr](), region.start_block, set()
@@ -131,7 +135,7 @@ def _read_region(
         edges = region.out_edges(block)
         if not isinstance(block, dace.SDFGState) or len(edges) > 1 or not all(e.data.is_unconditional() for e in edges):
             raise Unfusable("its body branches or loops")
-        links = links_of(Scope(block, uses, is_body=True, arguments=arguments), varying | set(assigned), body.picks)
+        links = read(Scope(block, uses, is_body=True, arguments=arguments), varying | set(assigned), body.picks)
         body.links += [link.substituted(values) for link in links]
         accesses |= set(block.data_nodes())
         pending = set(assigned) - values.keys() - body.picks.keys()
@@ -160,7 +164,7 @@ def _picked(state: dace.SDFGState, text: str) -> Tensor:
     return dataclasses.replace(tensor, indices=(None,) * len(tensor.ranges))
 
 
-def _read_nested(inside: Scope, node: nodes.NestedSDFG) -> _Body:
+def _read_nested(inside: Scope, node: nodes.NestedSDFG, read: Links) -> _Body:
     """In the outer graph's names."""
     state, mapping = inside.state, {name: exact(value) for name, value in node.symbol_mapping.items()}
     varying = {name for name, value in mapping.items() if symbols_of([value]).keys() & inside.axes.keys()}
@@ -168,7 +172,7 @@ def _read_nested(inside: Scope, node: nodes.NestedSDFG) -> _Body:
     edges = {edge.dst_conn: edge for edge in state.in_edges(node)} | {e.src_conn: e for e in state.out_edges(node)}
     scalars = {inner: inside.argument_for(edge.data.data) for inner, edge in edges.items() if inner}
     arguments = {inner: name for inner, name in scalars.items() if name and name not in graph.symbols}
-    body = _read_region(graph, Uses(graph), varying, arguments).substituted(mapping)
+    body = _read_region(graph, Uses(graph), varying, read, arguments).substituted(mapping)
     if body.picks.keys() & inside.declared.keys():
         raise Unfusable("its body hides a symbol")
 

@@ -7,7 +7,6 @@ import sympy
 from sdfg_mma.fusion.alignment import common_parts, new_indices
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.monomials import is_zeroing
-from sdfg_mma.fusion.reductions import ProgramWriter
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.sequences import check_adjacent, check_length, in_sequence
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
@@ -19,6 +18,7 @@ from sdfg_mma.product.flattening import SHORTEST_SIDE, matrix_sides
 from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.overlap import clash_in
 from sdfg_mma.product.tensor import Parts, typical
+from sdfg_mma.product.writer import ProgramWriter
 
 
 def fuse_epilogue(flow: Flow, product: ProductStatement) -> bool:

@@ -14,7 +14,6 @@ from sdfg_mma.fusion.insertion import MASKING, Work
 from sdfg_mma.fusion.monomials import ArgumentFor, Monomial
 from sdfg_mma.fusion.polynomials import Polynomials, temporary
 from sdfg_mma.fusion.prologues import REORDERS
-from sdfg_mma.fusion.reductions import ProgramWriter
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.elementwise import Step, position
@@ -23,6 +22,7 @@ from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.notation import pairwise_order
 from sdfg_mma.product.overlap import may_overlap
 from sdfg_mma.product.tensor import Tensor
+from sdfg_mma.product.writer import ProgramWriter
 
 _SHORTEST_VECTOR = 32  # below which a thread for each sum is faster than the vector loop
 

@@ -14,6 +14,7 @@ from dace.sdfg.state import AbstractControlFlowRegion, LoopRegion
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.errors import MmaError
 from sdfg_mma.fusion.association import reassociate
+from sdfg_mma.fusion.attention import Attending
 from sdfg_mma.fusion.batches import Batching, check_nothing_leaks
 from sdfg_mma.fusion.bodies import chain_of_loop, chain_of_map
 from sdfg_mma.fusion.chains import fuse_chains
@@ -68,10 +69,11 @@ def fuse(
     findings, suspects = Findings(collections.defaultdict(list), []), list(lookalikes(sdfg))
     verdicts: dict[Any, str | None] = {}
     uniting = Uniting(arch, constraints or Constraints()) if arch else None
+    attending = Attending(arch, (constraints or Constraints()).precision) if arch else None
     for graph in {one.state.sdfg for one in suspects} if everything_moves else ():
         demote_symbols(graph)  # also inside maps
     for graph in list(host_graphs(sdfg))[::-1]:
-        _Fusion(graph, findings, verdicts, batching, uniting, everything_moves, reassociates).run()
+        _Fusion(graph, findings, verdicts, batching, uniting, attending, everything_moves, reassociates).run()
     sdfg.reset_cfg_list()
     for one in suspects:
         reasons = [verdicts[scope] for scope in one.scopes if scope in verdicts]
@@ -119,6 +121,7 @@ class _Fusion:
         verdicts: dict[Any, str | None],
         batching: Callable[[Chain], Batching],
         uniting: Uniting | None,
+        attending: Attending | None,
         everything_moves: bool,
         reassociates: bool,
     ) -> None:
@@ -126,7 +129,7 @@ class _Fusion:
         self._sdfg, self.notes, self._batching, self._uniting = sdfg, findings.notes, batching, uniting
         self._arch, self._reassociates = uniting.arch if uniting else None, reassociates
         self._plain_sums, self._verdicts = findings.plain_sums, verdicts
-        self._everything_moves = everything_moves
+        self._attending, self._everything_moves = attending, everything_moves
         self._not_batched: Notes = collections.defaultdict(list)
         self._free_symbols = functools.cache(lambda block: block.free_symbols)
 
@@ -231,6 +234,10 @@ class _Fusion:
     def _fuse_state(self, state: dace.SDFGState, *, unites: bool = False) -> None:
         """Products unite last, since they take in fewer neighbours after that."""
         flow = Flow(Scope(state, self._uses).general(), placement=self._placement)
+        if self._attending and self._placement.holds(state):
+            for product, reason in self._attending.fuse(flow, flow.may_merge).items():
+                if reason not in (known := self._not_batched[product.nodes[0]]):
+                    known.append(reason)
         fuse_statements(flow, self._arch)
         if unites:
             self._unite(flow)
@@ -282,7 +289,9 @@ class _Fusion:
             try:
                 if products:
                     inside = scope.inside(entry)
-                    change = functools.partial(self._batching(chain_of_map(inside)).replace_map, inside)
+                    change = functools.partial(
+                        self._batch(functools.partial(chain_of_map, inside), products).replace_map, inside
+                    )
                 elif _holds_array_operations(inside := scope.inside(entry)):
                     change = functools.partial(Lifting.of_map(inside, self._placement).replace_map, inside)
                 else:
@@ -297,7 +306,7 @@ class _Fusion:
         decision: Batching | Lifting
         try:
             if products:
-                decision = self._batching(chain_of_loop(loop, uses))
+                decision = self._batch(functools.partial(chain_of_loop, loop, uses), products)
             else:
                 if isinstance(loop.start_block, dace.SDFGState):
                     join_all(loop.start_block, uses, self._placement.holds)
@@ -309,6 +318,12 @@ class _Fusion:
                 self.notes[loop].append(f"the loop over {loop.loop_variable} is no map, since {refusal}")
         else:
             decision.replace_loop(loop, uses)
+
+    def _batch(self, chain_of: Callable[..., Chain], products: list[nodes.Node]) -> Batching:
+        if self._attending and products[1:] and self._everything_moves:
+            with contextlib.suppress(MmaError):
+                return Batching(chain_of(self._attending.links_of), as_one_kernel=False)
+        return self._batching(chain_of())
 
     def _note(self, products: list[nodes.Node], note: str) -> None:
         for node in products:

@@ -10,16 +10,20 @@ import networkx as nx
 import sympy
 from dace import data, nodes
 from dace.frontend.operations import detect_reduction_type
+from dace.sdfg.state import ConditionalBlock, ControlFlowRegion
 
 from sdfg_mma.arch.types import is_element_type
-from sdfg_mma.codegen.guards import has_side_effects
+from sdfg_mma.codegen.guards import has_side_effects, is_straight
 from sdfg_mma.codegen.labels import called_names
 from sdfg_mma.fusion.reductions import kind_of
 from sdfg_mma.fusion.scope import Axis, Scope, Unfusable, over_iterations, swept
 from sdfg_mma.fusion.statements import MapStatement
 from sdfg_mma.graph.scopes import subset_in
+from sdfg_mma.graph.uses import Uses
 from sdfg_mma.product.elementwise import Elementwise, Step, conversion, position
 from sdfg_mma.product.tensor import Tensor
+
+_MINUS_INFINITY = re.compile(r"\w+ = [\w.(]*- ?inf\)*")
 
 
 def read_map(scope: Scope, entry: nodes.MapEntry) -> MapStatement:
@@ -32,7 +36,9 @@ def read_map(scope: Scope, entry: nodes.MapEntry) -> MapStatement:
         if edge.src in body.children
     ):
         raise Unfusable("its body is ordered by more than its data")
-    return _MapReader(scope, body, body.axes, body.children).statement(body.entries[0].label, body.nodes)
+    first, *others = body.children
+    kind = _MaskReader if isinstance(first, nodes.NestedSDFG) and not others and _masks(first) else _MapReader
+    return kind(scope, body, body.axes, body.children).statement(body.entries[0].label, body.nodes)
 
 
 def read_tasklet(scope: Scope, tasklet: nodes.Tasklet) -> MapStatement:
@@ -48,8 +54,8 @@ class _MapReader:
         self.steps: list[Step] = []
         self.values: dict[Any, int] = {}  # of edges
 
-    def statement(self, label: str, members: list[nodes.Node]) -> MapStatement:
-        state, stores, sums = self.state, list[tuple[int, Tensor]](), {}
+    def read_steps(self) -> None:
+        state = self.state
         order = nx.DiGraph((node, after) for node in self.inner for after in state.successors(node))
         for node in (one for one in nx.topological_sort(order) if one in self.inner):
             if isinstance(node, nodes.Tasklet):
@@ -58,6 +64,10 @@ class _MapReader:
                 self._read_scalar(node)
             else:
                 raise Unfusable("its body holds more than tasklets")
+
+    def statement(self, label: str, members: list[nodes.Node]) -> MapStatement:
+        state, stores, sums = self.state, list[tuple[int, Tensor]](), {}
+        self.read_steps()
         leaving = (edge for node in self.inner for edge in state.out_edges(node) if edge.dst not in self.inner)
         for edge in (edge for edge in leaving if edge.data.data):
             tensor, wcr = self._tensor(edge, reads=False), edge.data.wcr
@@ -163,6 +173,67 @@ class _MapReader:
                     raise Unfusable(f"a tasklet names {name} without a memlet")
                 symbols[name] = dtype, dace.symbol(name, dtype)
         return symbols
+
+
+def _masks(node: nodes.NestedSDFG) -> bool:
+    """Whether it is one `if`, of which a branch writes minus infinity."""
+    blocks = [block for block in node.sdfg.nodes() if not isinstance(block, dace.SDFGState) or block.nodes()]
+    if len(blocks) != 1 or not isinstance(blocks[0], ConditionalBlock):
+        return False
+    tasklets = (one for state in node.sdfg.states() for one in state.nodes() if isinstance(one, nodes.Tasklet))
+    return any(_MINUS_INFINITY.fullmatch(one.code.as_string.strip()) for one in tasklets)
+
+
+class _MaskReader(_MapReader):
+    """Both branches are computed, and the condition selects. So they may only use whole arrays, element by element."""
+
+    def read_steps(self) -> None:
+        (node,) = self.inner
+        (block,) = (one for one in node.sdfg.nodes() if isinstance(one, ConditionalBlock))
+        (condition, _), *others = block.branches
+        written = [edge for edge in self.state.out_edges(node) if edge.data.data]
+        is_plain = all(str(value) == name for name, value in node.symbol_mapping.items())
+        is_plain &= not any(edge.data.assignments for edge in node.sdfg.all_interstate_edges())
+        names = set(condition.get_free_symbols())
+        if not is_plain or any(test for test, _ in others) or len(written) != 1 or names - node.symbol_mapping.keys():
+            raise Unfusable("its body branches on more than its indices")
+        target = self._tensor(written[0], reads=False)
+        kept, other = [*(_BranchReader(self, node, region).stored() for _, region in block.branches), None][:2]
+        other = self._loaded(self.outer.read_again(target)) if other is None else other
+        self.values[written[0]], code = self._new(target.dtype), f"_to = _kept if {condition.as_string} else _other"
+        inputs = {"_kept": self._as_type(kept or 0, target.dtype), "_other": self._as_type(other, target.dtype)}
+        self.steps.append(Step("mask", code, inputs, {"_to": self.values[written[0]]}, symbols=self._symbols(names)))
+
+
+class _BranchReader(_MapReader):
+    def __init__(self, whole: _MapReader, node: nodes.NestedSDFG, region: ControlFlowRegion) -> None:
+        state, *others = region.nodes() or [None]
+        if others or not isinstance(state, dace.SDFGState):
+            raise Unfusable("a branch in its body is empty, or holds more than tasklets")
+        passed = {access for access in state.data_nodes() if not access.desc(node.sdfg).transient}
+        inner = [one for one in state.nodes() if one not in passed]
+        super().__init__(whole.outer, Scope(state, Uses(node.sdfg)), whole.axes, inner)
+        self.types, self.loads, self.steps, self._whole, self._node = whole.types, whole.loads, whole.steps, whole, node
+        self._writes = [edge for access in passed for edge in state.in_edges(access)]
+        if len(self._writes) != 1 or state.out_degree(self._writes[0].dst) or self._writes[0].src in passed:
+            raise Unfusable("a branch in its body does not compute one element")
+
+    def stored(self) -> int:
+        first, (edge,) = len(self.steps), self._writes
+        self.read_steps()
+        if edge.data.wcr or edge.data.dynamic or not all(map(is_straight, self.steps[first:])):
+            raise Unfusable("a branch in its body adds, or checks an index")
+        self._tensor(edge, reads=False)
+        return self.values[edge]
+
+    def _tensor(self, edge: Any, *, reads: bool) -> Tensor:
+        access, outer = edge.src if reads else edge.dst, self._whole.state
+        (border,) = (outer.in_edges_by_connector if reads else outer.out_edges_by_connector)(self._node, access.data)
+        tensor = self._whole._tensor(border, reads=reads)
+        is_whole = tensor.covers_the_same(Tensor.of(tensor.name, tensor.desc, ())) and not tensor.is_table
+        if subset_in(access, edge) != border.data.subset or not is_whole:
+            raise Unfusable(f"a branch in its body uses a part of {tensor.name}")
+        return tensor
 
 
 def _check_movable(sdfg: dace.SDFG, tasklet: nodes.Tasklet) -> None:

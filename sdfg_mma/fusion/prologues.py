@@ -12,7 +12,7 @@ from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
 from sdfg_mma.graph.extents import symbols_of
 from sdfg_mma.planning.arithmetic import Arithmetic
-from sdfg_mma.product.contraction import Contraction
+from sdfg_mma.product.contraction import UNSCALED, Contraction
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Step
 from sdfg_mma.product.overlap import clash_in
 from sdfg_mma.product.tensor import Tensor
@@ -20,8 +20,13 @@ from sdfg_mma.product.tensor import Tensor
 REORDERS = "may differ from the unfused result within rounding error"
 
 
-def fuse_prologue(flow: Flow, product: ProductStatement, *, only_moves: bool = False) -> bool:
-    """Returns whether anything was folded. `only_moves` leaves all but transposes and copies."""
+def fuse_prologue(
+    flow: Flow, product: ProductStatement, *, only_moves: bool = False, keeps_range: bool = False
+) -> bool:
+    """Returns whether anything was folded.
+
+    `only_moves` leaves all but transposes and copies, and `keeps_range` the factors without which sums might overflow.
+    """
     folded = 0
     for role in "ab" * (not product.work.related):
         while (producer := flow.producer_of(operand := product.work.tensors[role], product)) is not None:
@@ -30,6 +35,8 @@ def fuse_prologue(flow: Flow, product: ProductStatement, *, only_moves: bool = F
             vanishes = _is_last_use(flow, product, operand)
             try:
                 work = _folded(flow, product, role, producer)
+                if keeps_range and work.scales != UNSCALED and can_leave_range(*work.operand_types):
+                    break
             except Unfusable as refusal:
                 product.refusals[producer] = f"{producer.label} stays apart, since {refusal}"
                 break

@@ -25,7 +25,7 @@ from sdfg_mma.fusion.statements import (
 from sdfg_mma.graph.scopes import is_view
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.product.contraction import Contraction
-from sdfg_mma.product.fused import IMPLEMENTATION, FusedMap, FusedNode, GroupedProduct
+from sdfg_mma.product.fused import IMPLEMENTATION, FusedAttention, FusedMap, FusedNode, GroupedProduct
 from sdfg_mma.product.reading import is_ours, is_product, read_contraction, read_nest
 from sdfg_mma.product.temporaries import Widening, widening_of
 from sdfg_mma.product.tensor import Tensor, typical
@@ -41,7 +41,7 @@ class Reading:
         self.unread_copies: list[Any] = []
         self.widenings: list[Widening] = []
         for node in scope.children:
-            if is_product(node) and is_ours(node) and not isinstance(node, GroupedProduct):
+            if is_product(node) and is_ours(node) and not isinstance(node, GroupedProduct | FusedAttention):
                 self._add_product(node)
         if self.statements or placement:
             self._add_others()

@@ -39,10 +39,11 @@ from sdfg_mma.nodes.patches import PatchCopy
 from sdfg_mma.nodes.queues import AsyncCommit, AsyncFence, AsyncWait
 from sdfg_mma.nodes.reductions import ReductionStart, ReductionStep, TeamReduction
 from sdfg_mma.nodes.roles import Elect, GridSize, SetRegisters, WaveIndex
+from sdfg_mma.nodes.rows import FragmentAsOperand, RowReduction, RowScale, RowShift
 from sdfg_mma.nodes.runs import RunLoad, RunStore
 from sdfg_mma.nodes.tile_copies import TileLoad, TileStore
 from sdfg_mma.nodes.tma import TensorMapPrefetch, TmaLoad, TmaStore
-from sdfg_mma.product.fused import FusedMap, FusedProduct, GroupedProduct, ProductChain
+from sdfg_mma.product.fused import FusedAttention, FusedMap, FusedProduct, GroupedProduct, ProductChain
 from sdfg_mma.product.structured import Symm, Symv, Syrk, Trmm
 
 __all__ = [
@@ -60,6 +61,7 @@ __all__ = [
     "Evaluate",
     "FaultFlag",
     "FragmentAdd",
+    "FragmentAsOperand",
     "FragmentConvert",
     "FragmentDoubt",
     "FragmentFill",
@@ -72,6 +74,7 @@ __all__ = [
     "FragmentSend",
     "FragmentStore",
     "FragmentTranspose",
+    "FusedAttention",
     "FusedMap",
     "FusedProduct",
     "GridSize",
@@ -84,6 +87,9 @@ __all__ = [
     "ReductionStart",
     "ReductionStep",
     "ReportFault",
+    "RowReduction",
+    "RowScale",
+    "RowShift",
     "RunLoad",
     "RunStore",
     "SetRegisters",

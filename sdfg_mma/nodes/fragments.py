@@ -134,7 +134,7 @@ class FragmentBlock(WaveBlock):
                 yield edge.src, edge.src.role_at(edge.src_conn)
 
     def _check_writers(self, site: Site, name: str, role: str) -> None:
-        for writer, written in self.writers(site, name):
+        for writer, written in (pair for pair in self.writers(site, name) if pair[1]):
             site.require(written == role, f"{name} has role {written} in {writer}; here it must have {role}")
             site.require(
                 writer.record.layout(role) == self.record.layout(role),

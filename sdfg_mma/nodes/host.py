@@ -57,6 +57,7 @@ class _HostMatrixBlock(HostBlock, MatrixBlock):
 
     contiguous_axis = properties.Property(dtype=int, default=COLUMNS, desc="The axis that should have unit stride")
     outer_axes = properties.ListProperty(element_type=int, default=[], desc="The dimensions that count its matrices")
+    line_place = properties.Property(dtype=int, default=0, desc="How many of those lie within a line's stride")
 
     def check(self, site: Site) -> None:
         super().check(site)
@@ -71,6 +72,7 @@ class _HostMatrixBlock(HostBlock, MatrixBlock):
         sizes += [
             size for outer in self.outer_axes for size in (matrix.desc.strides[outer], range_length(*ranges[outer]))
         ]
+        sizes[2 : 4 + 2 * self.line_place] = [*sizes[4 : 4 + 2 * self.line_place], *sizes[2:4]]
         return ", ".join(["_matrix", *map(in_64_bits, [matrix.offset, *sizes])])
 
 
@@ -101,7 +103,8 @@ class TensorMapEncode(_HostMatrixBlock):
     def lower(self, site: Site) -> str:
         needed = self.operand != "Y"  # a kernel has another way to store
         box = f"{self.box_lines}, {self.swizzle}"
-        return f"_result = sdfg_mma_encode({needed}, {self.to_tf32}, {box}, {self._describe(site)})"
+        call = f"sdfg_mma_encode_along({1 + self.line_place}, " if self.line_place else "sdfg_mma_encode("
+        return f"_result = {call}{needed}, {self.to_tf32}, {box}, {self._describe(site)})"
 
 
 @properties.make_properties

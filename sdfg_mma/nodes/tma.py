@@ -37,6 +37,7 @@ class TensorMapPrefetch(Block):
 class _TmaCopy(MatrixBlock):
     map_origin = properties.ShapeProperty(default=(0, 0), desc="The container's index at which the tensor map starts")
     outer_axes = properties.ListProperty(element_type=int, default=[], desc="The map's dimensions beyond the matrix's")
+    line_place = properties.Property(dtype=int, default=0, desc="How many of those come before that of the lines")
 
     def check(self, site: Site) -> None:
         super().check(site)
@@ -52,7 +53,8 @@ class _TmaCopy(MatrixBlock):
         axis, width = shared.tile.contiguous_axis, shared.tile.panel_width
         index = [exact(at - origin) for at, origin in zip(matrix.start, self.map_origin, strict=True)]
         corner = [int_floor(index[matrix.axes[side]], matrix.steps[side]) for side in (0, 1)]
-        box = [corner[axis] + width * _PANEL, corner[1 - axis], *(index[outer] for outer in self.outer_axes)]
+        box = [corner[axis] + width * _PANEL, *(index[outer] for outer in self.outer_axes)]
+        box.insert(1 + self.line_place, corner[1 - axis])
         offset = shared.unswizzled_offset(*((width * _PANEL, 0) if axis == ROWS else (0, width * _PANEL)))
         inputs = [*more, f'"r"(sdfg_mma::shared_address(_tile) + {offset})', '"l"(&_map)']
         places = {"tile": f"[%{len(more)}]", "box": f"[%{len(more) + 1}, {placeholders(len(inputs), len(box))}]"}

@@ -6,7 +6,8 @@ from dace.libraries import blas
 
 from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.graph.scopes import in_program_order
-from sdfg_mma.nodes import FusedMap, ProductChain
+from sdfg_mma.nodes import FusedAttention, FusedMap, ProductChain
+from sdfg_mma.passes.attention import AttentionExpansion
 from sdfg_mma.passes.chains import ChainExpansion
 from sdfg_mma.passes.einsums import EinsumExpansion
 from sdfg_mma.passes.nests import NestExpansion
@@ -15,7 +16,7 @@ from sdfg_mma.passes.products import ProductExpansion
 from sdfg_mma.product.fused import IMPLEMENTATION
 from sdfg_mma.product.reading import is_ours, is_product
 
-Decision = ProductExpansion | EinsumExpansion | ChainExpansion | NestExpansion
+Decision = ProductExpansion | EinsumExpansion | ChainExpansion | AttentionExpansion | NestExpansion
 
 
 def product_nodes(sdfg: dace.SDFG) -> list[tuple[dace.SDFGState, nodes.LibraryNode]]:
@@ -26,6 +27,8 @@ def decide(state: dace.SDFGState, node: nodes.LibraryNode, options: Options) -> 
     """Raises UnsupportedProduct for what we cannot do, and MmaError for what nobody could."""
     if isinstance(node, FusedMap):
         return NestExpansion.decide(state, node, options)
+    if isinstance(node, FusedAttention):
+        return AttentionExpansion.decide(state, node, options)
     if isinstance(node, ProductChain):
         return ChainExpansion.decide(state, node, options)
     if isinstance(node, blas.Einsum) and node.einsum_str.count(",") >= 2:

@@ -84,9 +84,11 @@ class ProductExpansion:
         provenances = [context.provenance_of(member, node, remarks) for member in flat.contraction.members]
 
         if thread is None:
-            return self._replace_node(flat.contraction, adapted(flat, host_graph(dispatch, provenances)), {})
+            return self._replace_node(
+                flat.contraction, adapted(flat, host_graph(dispatch, provenances), flat.product), {}
+            )
         body, thread_symbol = block_graph(dispatch, provenances)
-        return self._replace_node(flat.contraction, adapted(flat, body), {thread_symbol: thread})
+        return self._replace_node(flat.contraction, adapted(flat, body, flat.product), {thread_symbol: thread})
 
     def _connect_directly(self, context: ExpansionContext) -> list[str]:
         """Past slices, and to a temporary that is wide enough. Returns what the report should say of that."""
@@ -126,7 +128,7 @@ class ProductExpansion:
 
 def _read(state: dace.SDFGState, node: nodes.LibraryNode) -> Flattened:
     work = with_symmetry(read_contraction(state, node))
-    return flatten(_with_role_names(work), in_kernel=in_kernel(state, node), may_overlap=clash_in(work) is not None)
+    return flatten(with_role_names(work), in_kernel=in_kernel(state, node), may_overlap=clash_in(work) is not None)
 
 
 def _forms(flat: Flattened) -> list[str]:
@@ -175,7 +177,7 @@ def _tiling(product: Product, options: Options, in_kernel: bool) -> MmaTiling:
     return tiling
 
 
-def _with_role_names(work: Contraction) -> Contraction:
+def with_role_names(work: Contraction) -> Contraction:
     """Inside the expansion the operands go by their roles, unless a symbol has taken such a name."""
     names, symbols = {role: role.title() for role in work.tensors} | {"addend": "C"}, work.symbols
     for role, source in work.sources.items():

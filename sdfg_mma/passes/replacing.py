@@ -35,7 +35,12 @@ class ExpansionContext:
         self._serial = max((heading.serial for heading in headings), default=-1)
 
     def provenance(
-        self, node: nodes.Node, subject: str, fused: Sequence[str], sources: Iterable[Tensor], remarks: Sequence[str]
+        self,
+        node: nodes.Node | None,
+        subject: str,
+        fused: Sequence[str],
+        sources: Iterable[Tensor],
+        remarks: Sequence[str],
     ) -> Provenance:
         self._serial += 1
         return Provenance(

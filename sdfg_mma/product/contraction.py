@@ -28,6 +28,7 @@ class Contraction:
 
     With an epilogue, that value is rounded and goes there instead; y is then the first of what the epilogue stores.
     A reduction in the epilogue combines each STRIP neighbours along one index, and its result is only stored.
+    An epilogue with a second product in it makes this an attention, whose reductions take whole lines.
     """
 
     label: str
@@ -64,6 +65,10 @@ class Contraction:
     @property
     def members(self) -> list["Contraction"]:
         return [self.lead, *(self.related.others if self.related else ())]
+
+    @property
+    def is_attention(self) -> bool:
+        return bool(self.epilogue and self.epilogue.mixing)
 
     @property
     def keeps_other_half(self) -> bool:
@@ -184,6 +189,10 @@ class Contraction:
         in_steps = {name: dtype for program in self.programs for name, dtype in program.symbols.items()}
         in_others = {name: dtype for other in self.members[1:] for name, dtype in other.symbols.items()}
         return symbols_of([*sizes, self.alpha, self.beta, *self.scales]) | in_steps | in_others
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.symbols, *(tensor.name for tensor in self.tensors.values())}
 
     @property
     def extents(self) -> dict[str, sympy.Expr]:

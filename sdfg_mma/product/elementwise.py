@@ -14,6 +14,7 @@ from sdfg_mma.product.tensor import Parts, Tensor
 
 PRODUCT = 0  # an epilogue's first value: the product, rounded to the type of its temporary
 KINDS = "sum", "prod", "max", "min"  # of reductions
+MIXING = "product"  # the reduction that is attention's second product: it sums _from times _with
 STRIP = 16  # neighbours that a reduction in an epilogue combines; a warp holds as many rows
 _POSITION = "_at_"
 Operand = Any  # a Tensor, or once flattened a Matrix
@@ -52,7 +53,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Reduction(Step):
-    """Combines the values of its input along some indices. Its code is one of KINDS, and its types are equal.
+    """Combines the values of its input along some indices. Its code is MIXING, or one of KINDS with equal types.
 
     The order of a sum follows from these fields and the extents, and not from what is fused with it.
     """
@@ -118,6 +119,10 @@ class Elementwise:
     @property
     def reductions(self) -> list[Reduction]:
         return [step for step in self.steps if isinstance(step, Reduction)]
+
+    @property
+    def mixing(self) -> Reduction | None:
+        return next((step for step in self.reductions if step.code == MIXING), None)
 
     def mapped(self, change: Callable[[Operand], Operand]) -> "Elementwise":
         return self.with_operands({role: change(operand) for role, operand in self.operands.items()})

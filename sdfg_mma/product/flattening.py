@@ -10,17 +10,17 @@ import dace
 import sympy
 from dace import data
 
-from sdfg_mma.graph.extents import exact, symbols_of, unravel
+from sdfg_mma.graph.extents import unravel
 from sdfg_mma.product.contraction import Contraction, factor_of, is_result, role_of
 from sdfg_mma.product.elementwise import Elementwise, position
 from sdfg_mma.product.forms import OTHER_SQUARE, SQUARE, Formed
 from sdfg_mma.product.indirection import Pick, RowGroups
-from sdfg_mma.product.layout import TensorLayout
-from sdfg_mma.product.matrix import Batch, Fold, Matrix, coalesced
+from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import AXES, Product, Requirement
 from sdfg_mma.product.prologue import Computed, Prologue
 from sdfg_mma.product.related import Related
 from sdfg_mma.product.tensor import Tensor, typical
+from sdfg_mma.product.views import Views
 
 Storage = dace.StorageType
 HOST_STORAGES = (Storage.Default, Storage.CPU_Heap, Storage.CPU_Pinned, Storage.CPU_ThreadLocal, Storage.Register)
@@ -33,19 +33,17 @@ class Flattened:
     """A product, and how its matrices come from the contraction's tensors. Copies are (source, target)."""
 
     contraction: Contraction
+    views: Views
     product: Product = field(init=False)
     copies_before: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     copies_after: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    views: dict[str, Tensor] = field(default_factory=dict)  # what each matrix that is a view looks at
-    view_names: dict[tuple, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
 
 def flatten(contraction: Contraction, *, in_kernel: bool, may_overlap: bool) -> Flattened:
-    flat, related = Flattened(contraction), contraction.related
-    taken = {*contraction.symbols, *(tensor.name for tensor in contraction.tensors.values())}
+    flat, related = Flattened(contraction, Views(contraction.names)), contraction.related
     owners = contraction.members if related and not related.has_one_result else [contraction]
-    first, *others = (_Flattener(one, flat, taken, in_kernel, may_overlap).product for one in owners)
+    first, *others = (_Flattener(one, flat, in_kernel, may_overlap).product for one in owners)
     flat.product = (
         dataclasses.replace(first, related=Related(related.relation, tuple(others))) if related and others else first
     )
@@ -119,12 +117,6 @@ def _last_run(work: Contraction, tensors: dict[str, Tensor], side: str, indices:
     return indices
 
 
-def fold_of(tensor: Tensor, extents: dict[str, sympy.Expr]) -> Fold:
-    """Empty where these indices, as one side of a matrix, have a single stride that is not negative."""
-    modes = coalesced((extent, tensor.stride(index)) for index, extent in extents.items())
-    return modes if modes[1:] or any(typical(stride) < 0 for _, stride in modes) else ()
-
-
 def places_along(side: str, extents: dict[str, sympy.Expr]) -> dict[str, sympy.Expr]:
     """The value of each index of a side, at a position along "row" or "column"."""
     return dict(zip(extents, unravel(position(side), list(extents.values())), strict=True))
@@ -135,11 +127,9 @@ def _without_units(indices: list[str], extents: dict[str, sympy.Expr]) -> list[s
 
 
 class _Flattener:
-    def __init__(
-        self, contraction: Contraction, result: Flattened, taken: set[str], in_kernel: bool, may_overlap: bool
-    ) -> None:
-        """Adds its copies and its views to `result`, and their names to `taken`."""
-        self.result, self.extents, self._taken = result, contraction.extents, taken
+    def __init__(self, contraction: Contraction, result: Flattened, in_kernel: bool, may_overlap: bool) -> None:
+        """Adds its copies and its views to `result`."""
+        self.result, self.extents = result, contraction.extents
         self._summed = [_summed_indices(member) for member in contraction.members]
         loaded = ((role, one) for role, one in contraction.tensors.items() if "in_" in role)
         scalars = {role: one for role, one in loaded if one.is_by_value or one.is_table}  # these are passed whole
@@ -152,8 +142,10 @@ class _Flattener:
             self.groups["m"] = [contraction.groups.rows]
         inside = {index for group in self.groups.values() for index in group}
         outside = [index for index in contraction.y.own_indices if index not in inside and self.extents[index] != 1]
-        self.batch = {index: dace.symbol(self._unused(f"batch_{n}")) for n, index in enumerate(outside)}
-        self.batch |= {index: dace.symbol(self._unused(f"chosen_{n}")) for n, index in enumerate(contraction.looked_up)}
+        self.batch = {index: dace.symbol(self.result.views.unused(f"batch_{n}")) for n, index in enumerate(outside)}
+        self.batch |= {
+            index: dace.symbol(self.result.views.unused(f"chosen_{n}")) for n, index in enumerate(contraction.looked_up)
+        }
 
         matrices: dict[str, Any] = dict(scalars)
         for role, tensor in self.tensors.items():  # what is updated in place is one matrix
@@ -217,13 +209,8 @@ class _Flattener:
             for index, length in [mode[:2] for mode in tensor.affine.modes] if tensor.affine else lengths:
                 if index is not None and (index not in shown or len(tensor.axes(index)) > 1):
                     yield Requirement(self.extents[index], length, "its operands' extents differ; make them equal")
-        # DaCe, not a block, finds the elements of these, and it computes in the symbols' type.
-        offset_views = (tensor for tensor in self.result.views.values() if any(tensor.position({})))
-        for tensor in (*offset_views, *itertools.chain(*self.result.copies_before, *self.result.copies_after)):
-            size, symbols = exact(tensor.desc.total_size), symbols_of([*tensor.position({}), *tensor.desc.free_symbols])
-            if any(contraction.symbol_types.get(name, own).bytes < 8 for name, own in symbols.items()):
-                complaint = f"{tensor.name} is too large for 32-bit symbols; declare them as dace.int64"
-                yield Requirement(size, sympy.Min(size, 2**31 - 1), complaint)
+        copied = itertools.chain(*self.result.copies_before, *self.result.copies_after)
+        yield from self.result.views.requirements(copied, contraction.symbol_types)
 
     # ---- copies
 
@@ -247,70 +234,17 @@ class _Flattener:
     def _dense(self, like: Tensor, indices: list[str], storage: dace.StorageType) -> Tensor:
         shape = [like.extent(index) if index in like.modes else self.extents[index] for index in indices]
         desc = data.Array(like.desc.dtype, shape or [1], transient=True, storage=storage)
-        return Tensor.of(self._unused(f"{like.name}_dense"), desc, tuple(indices) or (None,))
+        return Tensor.of(self.result.views.unused(f"{like.name}_dense"), desc, tuple(indices) or (None,))
 
     def _twin(self, tensor: Tensor) -> Tensor:
         like = tensor.desc
         desc = data.Array(like.dtype, like.shape, transient=True, strides=like.strides, storage=Storage.GPU_Global)
-        return dataclasses.replace(tensor, name=self._unused(f"{tensor.name}_on_gpu"), desc=desc)
-
-    # ---- matrices
+        return dataclasses.replace(tensor, name=self.result.views.unused(f"{tensor.name}_on_gpu"), desc=desc)
 
     def _matrix(self, role: str, tensor: Tensor) -> Matrix:
         own_groups = self.groups | {"k": self._summed[int(role.partition("_of_")[2] or 0)]}
         groups = [own_groups[side] for side in _SIDES[factor_of(role)]]
-        own = {index: self.batch[index] for index in tensor.own_indices if index in self.batch}
-        batch: Batch = tuple((symbol, tensor.extent(index)) for index, symbol in own.items())
-        rows, columns = folds = [fold_of(tensor, {i: self.extents[i] for i in group}) for group in groups]
-        if (axes := self._axes(tensor, groups)) is None:
-            tensor = self._view(tensor, list(own), groups, folds)
-            axes = len(tensor.ranges) - 2, len(tensor.ranges) - 1
-        shape, steps = ((sizes[axes[0]], sizes[axes[1]]) for sizes in (tensor.lengths, [r[2] for r in tensor.ranges]))
-        return Matrix(
-            tensor.name, tensor.desc, tensor.position(own), axes, shape, steps, batch=batch, folds=(rows, columns)
-        )
-
-    def _axes(self, tensor: Tensor, groups: list[list[str]]) -> tuple[int, int] | None:
-        """The two dimensions that are the matrix's rows and columns, if the container has such."""
-        named = {index for group in groups for index in group}
-        spare = [axis for axis, n in enumerate(tensor.lengths) if n == 1 and tensor.indices[axis] not in named]
-        is_plain = isinstance(tensor.desc, data.Array) and not tensor.affine
-        if not is_plain or any(len(tensor.axes(i)) > 1 for i in tensor.own_indices):
-            return None
-        axes = []
-        for group in groups:
-            if len(group) == 1 and group[0] in tensor.indices:
-                axes.append(tensor.indices.index(group[0]))
-            elif spare and all(self.extents[index] == 1 for index in group):
-                axes.append(spare.pop())
-            else:
-                return None
-        return axes[0], axes[1]
-
-    def _view(self, tensor: Tensor, batch: list[str], groups: list[list[str]], folds: list[Fold]) -> Tensor:
-        """It starts at the corner of the tensor's ranges. A first dimension leads from there to its first element."""
-        groups, folds = [*([index] for index in batch), *groups], [*[()] * len(batch), *folds]
-        shape = [
-            sympy.Mul(*(tensor.extent(i) if i in tensor.modes else self.extents[i] for i in group)) for group in groups
-        ]
-        strides = [
-            0 if fold else tensor.stride(group[-1]) if group else 1 for group, fold in zip(groups, folds, strict=True)
-        ]
-        shifts = [tensor.affine.offset] if tensor.affine and tensor.affine.offset != 0 else []
-        shape, strides = [*(shift + 1 for shift in shifts), *shape], [*[1] * len(shifts), *strides]
-        span = tensor.desc.total_size if any(folds) or tensor.affine else TensorLayout(shape, strides).span
-        desc = data.ArrayView(tensor.dtype, shape, True, strides=strides, total_size=span, storage=tensor.desc.storage)
-        key = tensor.name, tensor.canonical_ranges, *shape, *strides  # related products may share it
-        name = self.result.view_names[key] = self.result.view_names.get(key) or self._unused(f"{tensor.name}_matrix")
-        self.result.views[name] = tensor
-        view = Tensor.of(name, desc, (*[None] * len(shifts), *batch, None, None))
-        first = ((shift, shift, sympy.S.One) for shift in shifts)
-        return dataclasses.replace(view, ranges=(*first, *view.ranges[len(shifts) :]))
-
-    def _unused(self, name: str) -> str:
-        name = dace.utils.find_new_name(name, self._taken)
-        self._taken.add(name)
-        return name
+        return self.result.views.matrix(tensor, groups, self.extents, self.batch)
 
 
 def _is_whole_and_dense(tensor: Tensor) -> bool:

@@ -215,6 +215,18 @@ class GroupedProduct(FusedProduct):
 
 
 @dace.library.node
+class FusedAttention(FusedProduct):
+    """Two products, with the steps and the row reductions between and after them. It takes in no more neighbours."""
+
+    implementations: ClassVar[dict[str, type]] = {}
+
+
+def add_product(state: dace.SDFGState, work: Contraction) -> FusedProduct:
+    """As the kind of node that suits it."""
+    return (FusedAttention if work.is_attention else GroupedProduct if work.lookups else FusedProduct).add(state, work)
+
+
+@dace.library.node
 class ProductChain(FusedNode):
     """A batch of small products that follow each other. It has a connector for each of their inputs and outputs."""
 

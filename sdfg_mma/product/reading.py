@@ -19,7 +19,15 @@ from sdfg_mma.graph.scopes import access_of, in_kernel, root_of_access, subset_i
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.forms import OTHER_SQUARE, SQUARE
-from sdfg_mma.product.fused import IMPLEMENTATION, Connected, FusedMap, FusedProduct, GroupedProduct, ProductChain
+from sdfg_mma.product.fused import (
+    IMPLEMENTATION,
+    Connected,
+    FusedAttention,
+    FusedMap,
+    FusedProduct,
+    GroupedProduct,
+    ProductChain,
+)
 from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.notation import indices_of
 from sdfg_mma.product.structured import StructuredProduct, Symm, Symv, Syrk, Trmm
@@ -33,7 +41,8 @@ _FACTOR_CONNECTORS = {
     blas.Dot: ("_x", "_y"),
     TensorDot: ("_left_tensor", "_right_tensor"),
 }
-PRODUCT_NODES = (*_FACTOR_CONNECTORS, blas.Einsum, Trmm, Symm, Symv, Syrk, FusedProduct, GroupedProduct, ProductChain)
+_FUSED_NODES = FusedProduct, GroupedProduct, FusedAttention, ProductChain
+PRODUCT_NODES = (*_FACTOR_CONNECTORS, blas.Einsum, Trmm, Symm, Symv, Syrk, *_FUSED_NODES)
 
 
 def is_product(node: Any) -> bool:

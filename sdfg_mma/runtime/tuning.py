@@ -119,7 +119,7 @@ class Tuner:
         expand_for_call(sdfg := graph.sdfg, Options.parse(self._arch, precision=precision))
         symbols = sdfg.constants | Signature(sdfg, [], graph.defaults).bind(graph.named(given)).scalars
         for check, state in sdfg.all_nodes_recursive():
-            if isinstance(check, ProductCheck) and check.tilings[0].is_staged and not check.has_lookups:
+            if isinstance(check, ProductCheck) and check.types and check.tilings[0].is_staged and not check.has_lookups:
                 extents = (in_outermost_symbols(state.sdfg, extent) for extent in (*check.extents, check.count))
                 sizes = [None if extent is None else evaluate(extent, symbols) for extent in extents]
                 if None in sizes:

@@ -47,10 +47,10 @@ static bool sdfg_mma_aligned(const T *base, int64_t offset, Sizes... sizes) {
 }
 
 template <class State, class T, class... Sizes>
-static CUtensorMap sdfg_mma_encode_in(State *state, bool needed, bool to_tf32, unsigned box_lines, unsigned swizzle,
+static CUtensorMap sdfg_mma_encode_in(State *state, unsigned line_axis, bool needed, bool to_tf32, unsigned box_lines, unsigned swizzle,
                                       const T *base, int64_t offset, Sizes... sizes) {
   auto *context = state->gpu_context;
-  const sdfg_mma::MapKey key{{reinterpret_cast<intptr_t>(base + offset), to_tf32 ? 0 : int(sizeof(T)), box_lines, swizzle, sizes...}};
+  const sdfg_mma::MapKey key{{reinterpret_cast<intptr_t>(base + offset), to_tf32 ? 0 : int(sizeof(T)), box_lines << 3 | line_axis, swizzle, sizes...}};
   if (const CUtensorMap *known = sdfg_mma::known_map(sdfg_mma_kept_by(state), key)) return *known;
 
   static const auto encode =
@@ -78,7 +78,8 @@ static CUtensorMap sdfg_mma_encode_in(State *state, bool needed, bool to_tf32, u
                     : swizzle == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                     : swizzle == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                     : CU_TENSOR_MAP_SWIZZLE_NONE;
-  const cuuint32_t box[] = {cuuint32_t(swizzle / sizeof(T)), box_lines, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
+  cuuint32_t box[] = {cuuint32_t(swizzle / sizeof(T)), 1, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
+  box[line_axis] = box_lines;
   const bool encoded = encode && CUDA_SUCCESS == encode(&map, type, rank, const_cast<T *>(base + offset), extents,
                                                         step_bytes + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, mode,
                                                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
@@ -131,6 +132,7 @@ static void sdfg_mma_give_back(State *state, const void *memory) {
 
 // Python tasklets cannot name DaCe's state.
 #define sdfg_mma_require(...) sdfg_mma_require_in(__state->gpu_context, __VA_ARGS__)
-#define sdfg_mma_encode(...) sdfg_mma_encode_in(__state, __VA_ARGS__)
+#define sdfg_mma_encode_along(...) sdfg_mma_encode_in(__state, __VA_ARGS__)
+#define sdfg_mma_encode(...) sdfg_mma_encode_along(1, __VA_ARGS__)
 #define sdfg_mma_fault_flag() sdfg_mma::fault_flag(sdfg_mma_kept_by(__state))
 #define sdfg_mma_workspace(...) sdfg_mma_workspace_in(__state, __VA_ARGS__)
