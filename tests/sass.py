@@ -14,3 +14,13 @@ def loops_with(opcode, sass):
         one for one in spans if not any(one != other and one[0] <= other[0] <= other[1] <= one[1] for other in spans)
     ]
     return sorted((bodies[span] for span in innermost), key=len)
+
+
+def always_run(loop):
+    """How many of a loop's instructions no forward branch within it can pass over."""
+    passed, start = set(), int(loop[-1].rpartition("0x")[2], 16)
+    for place, text in enumerate(loop):
+        jump = re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)
+        if jump and place < (target := (int(jump[1], 16) - start) // 16) < len(loop):
+            passed.update(range(place + 1, target))
+    return len(loop) - len(passed)

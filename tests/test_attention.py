@@ -6,11 +6,15 @@ import dace
 import numpy as np
 import pytest
 from counting import executed, launched, reasons
+from like_numpy import normal
+from sass import always_run, loops_with
 
 import sdfg_mma
+from benchmarks.gpu_check import triton_attention
 from cases import attention as cases
-from cases.attention import D, S, T, arguments_of, bf16, error_of, f16, f32, f64, in_numpy, softmax_attention
+from cases.attention import D, S, T, W, arguments_of, bf16, error_of, f16, f32, f64, in_numpy, softmax_attention
 from cases.configurations import widened
+from cases.oracle import check_like_numpy
 
 HOPPER, AMPERE, DIRECT, MERGE = (f"attention_{kind}" for kind in ("warp_specialized", "pipelined", "direct", "merge"))
 SIZES = {"B": 2, "G": 2, "H": 2, "S": 70, "T": 150, "W": 20, "D": 5}
@@ -208,6 +212,84 @@ def test_no_keys_and_no_queries():
         arguments = arguments_of(cases.sigmoid, sizes)
         arguments["Out"][:] = 1
         assert not call(compiled(cases.sigmoid), arguments, sizes)["Out"].any()
+
+
+@pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
+@pytest.mark.parametrize("head", [64, 128])
+def test_the_inner_loop_is_shorter_than_tritons(head, tmp_path):
+    """Both take 128 keys for each 64 queries. Ours has branches for huge scores, and for blocks at a mask's edge."""
+    tritons = always_run(loops_with("HGMMA", triton_attention.sass_of(head, 128, tmp_path))[0])
+    for causal in (False, True):
+        (kernel,) = (one for one in compiled(usual(bf16, head, causal=causal)).kernels if HOPPER in one.name)
+        loop = min((one for one in loops_with("HGMMA", kernel.sass) if "MUFU.EX2" in "".join(one)), key=len)
+        assert kernel.name.split("_")[-2].endswith("x128") and 400 < always_run(loop) < tritons
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80"])
+def test_no_kernel_spills_or_serializes_its_wgmma(arch):
+    staged = [one for one in compiled(usual(f16, D), arch).kernels if DIRECT not in one.name]
+    assert len(staged) == 3
+    assert all((one.spill_bytes, one.stack_bytes) == (0, 0) and "C75" not in one.compiler_messages for one in staged)
+
+
+def test_a_window_of_any_width():
+    @dace.program
+    def near(Q: f16[S, 32], K: f16[S, 32], V: f16[S, 32], Out: f16[S, 32]):
+        s = np.where(np.abs(np.arange(S)[:, None] - np.arange(S)[None, :]) <= W, (Q @ K.T).astype(np.float32), -np.inf)
+        p = np.exp(s - np.max(s, axis=1, keepdims=True))
+        Out[:] = (p / np.sum(p, axis=1, keepdims=True)).astype(np.float16) @ V
+
+    narrow, wide = (executed(check(near, S=520, W=width), "wgmma.mma_async") for width in (0, 2**31 - 1))
+    assert narrow == wide / 5
+
+
+def softmax(s):
+    p = np.exp(s - np.max(s, axis=-1, keepdims=True))
+    return p / np.sum(p, axis=-1, keepdims=True)
+
+
+def two_with_one_mask(q, k, v):
+    mask = np.arange(40)[:, None] >= np.arange(40)[None, :]
+    first = softmax(np.where(mask, q @ k.T, -np.inf)) @ v
+    return softmax(np.where(mask, first @ k.T, -np.inf)) @ v
+
+
+def decoding(q, k, v):
+    out = np.zeros_like(q)
+    for t in range(1, 3):
+        out[t] = softmax(k[: 10 * t] @ q[t]) @ v[: 10 * t]
+    return out
+
+
+def in_two_parts(q, k, v):
+    out = np.empty_like(q)
+    out[:20] = softmax(q[:20] @ k.T) @ v
+    out[20:] = softmax(q[20:] @ k[10:].T) @ v[10:] + q[:20]
+    return out
+
+
+def with_more_sums(q, k, v):
+    s = (q @ k.T).astype(np.float32) + 0.1 * (np.arange(40)[None, :] - np.arange(40)[:, None]).astype(np.float32)
+    p = softmax(s)
+    return p.astype(np.float16) @ v, np.sum(p * s, axis=1), np.max(s, axis=1)
+
+
+def keys_overwritten(q, k, v):
+    s = q @ k.T
+    k[:] = 0
+    return softmax(s) @ v
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [(two_with_one_mask, 2), (decoding, 2), (in_two_parts, 2), (with_more_sums, 1), (keys_overwritten, 1)],
+    ids=lambda one: getattr(one, "__name__", ""),
+)
+def test_attention_within_a_program(function, count):
+    arguments = [one / 2 for one in normal(*[(40, 32)] * 3, dtype=np.float16)]
+    run = sdfg_mma.compile(dace.program(function), "sm_80", "emulator", example=tuple(arguments))
+    check_like_numpy(run, function, *arguments, atol=4e-3)
+    assert launched(run).count(AMPERE) == count
 
 
 def weights_kept(Q: f16[S, 32], K: f16[T, 32], V: f16[T, 32], P: f16[S, T], Out: f16[S, 32]):

@@ -31,6 +31,10 @@ def test_a_matmul_tiled_by_dace_is_expanded_inside_its_kernel():
     assert re.search(r"mma\.sync.* direct", output) and re.search(r"tiles\w* agrees with NumPy", output)
 
 
+def test_attention():
+    assert "1 launch and 0 temporaries agree" in output_of(sys.executable, EXAMPLES / "attention.py")
+
+
 def test_a_kernel_from_blocks():
     output = output_of(sys.executable, EXAMPLES / "kernel_from_blocks.py")
     assert "over_k sums into sums" in output and re.search(r"tiles\w* agrees with NumPy", output)

@@ -1,5 +1,6 @@
 """NumPy's types and values for operators, ufuncs and reductions, where DaCe's are others or missing."""
 
+import dace
 import numpy as np
 import pytest
 from like_numpy import agrees, compiled, values
@@ -80,6 +81,16 @@ def test_narrow_scalars_wrap(dtype):
     top = np.iinfo(dtype).max
     with np.errstate(over="ignore"):
         agrees(program, np.array([top - 3, top - 20, 2], dtype), np.ones(4, np.int32), np.arange(5, dtype=np.int32))
+
+
+def test_constant_arrays_are_indexed_and_symbols_cancel():
+    size = dace.symbol("N")
+
+    def program(a: dace.int32[size, 3]):
+        return a + np.arange(3, dtype=np.int32)[None, :] + (size - size)
+
+    a = np.ones((2, 3), np.int32)
+    assert (compiled(program)(a) == [1, 2, 3]).all()
 
 
 def test_a_number_that_its_type_cannot_hold_is_refused_as_numpy_does():

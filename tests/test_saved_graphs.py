@@ -9,6 +9,7 @@ import dace
 import numpy as np
 import pytest
 from counting import executed, launched, loop_that_ran, our_kernels
+from like_numpy import normal
 
 import sdfg_mma
 from cases.fused_programs import FUSED, check_fused
@@ -46,7 +47,7 @@ SAVED = {
 }
 # These hold the fused nodes, and the parts of the snapshot format that no expansion has.
 UNEXPANDED = ["fused_product", "fused_scales", "fused_chain", "fused_groups", "fused_maps", "state_machine", "everyday"]
-UNEXPANDED += ["fused_relations"]
+UNEXPANDED += ["fused_relations", "fused_attention", "attention"]
 
 
 def load(file):
@@ -116,6 +117,18 @@ def test_the_saved_fused_chain_expands_and_runs():
     run = sdfg_mma.compile(load(FOLDER / "fused_chain.sdfg"), "sm_90", "emulator")
     check_fused(run, FUSED["picked"], {"E": 5, "P": 3})
     assert our_kernels(run) == ["chain"] and run.counters.launches == 1
+
+
+@pytest.mark.parametrize("name", ["fused_attention", "attention"])
+def test_a_saved_attention_runs(name):
+    run, (q, k, v) = (
+        sdfg_mma.compile(load(FOLDER / f"{name}.sdfg"), "sm_90", "emulator"),
+        normal(*[(64, 32)] * 3, dtype=np.float16),
+    )
+    run(Q=q, K=k, V=v, Out=(found := np.empty_like(q)))
+    weights = np.exp(q.astype(float) @ k.T / 4)
+    np.testing.assert_allclose(found, weights / weights.sum(axis=1, keepdims=True) @ v, atol=2e-3)
+    assert launched(run) == ["attention_warp_specialized"]
 
 
 def test_the_saved_grouped_product_expands_and_runs():

@@ -17,7 +17,7 @@ LAUNCHES = {
     "kmeans_distance": 3,
     "linear_backward": 3,
     "w8a16": 1,
-    "attention": 3,
+    "attention": 1,
     "conv3x3": 1,
     "conv3x3_map": 1,
     "ccsd": 2,
@@ -157,7 +157,9 @@ def test_a_graph_that_stays_on_the_host_has_no_launches():
 
 
 def test_a_notebook_shows_and_draws_the_whole_program():
-    report = sdfg_mma.compile(WHOLE["attention"].program, "sm_90", "emulator").report
+    report = sdfg_mma.compile(
+        WHOLE["attention"].program, "sm_90", "emulator", symbols={"D": 512}
+    ).report  # too wide to fuse
     assert "4*B*H*S**2" in report._repr_html_() and "reduction" in report._repr_html_()
     picture = display.draw_program(report).svg
     assert picture.count('class="launch"') == 3 and picture.count('class="array"') == 6

@@ -88,6 +88,8 @@ CONTRACTION = Group("tensor contractions", (), 1.1, figure="speed_over_cupy")
 GRAM = Group("gram", (), 1.7, figure="speed_over_bare"), Group("gram", (), 1.0)
 SMALL_TENSORS = Group("chains of small tensors", (), 0.8, 0.8, figure="bandwidth_over_copy")
 NEST = Group("nest of loops", (), 1.0, figure="speed_over_bare")
+ATTENTION = Group("attention", (), 1.0, 0.9, figure="speed_over_best")
+CAPPED = Group("attention with a soft cap and a bias", (), 1.3, figure="speed_over_flex")
 GROUPS = [*dict.fromkeys(group for variant in VARIANTS.values() for group in variant.groups)]
 GROUPS += [*LAYER, *CHAINS, *GROUPED, TRMM, SYMV, *PROGRAMS, QUANTIZED, LONE]
-GROUPS += [CONVOLUTION, CONTRACTION, *GRAM, SMALL_TENSORS, NEST]
+GROUPS += [CONVOLUTION, CONTRACTION, *GRAM, SMALL_TENSORS, NEST, ATTENTION, CAPPED]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu_check import (
+    attention,
     correctness,
     fusion,
     groups,
@@ -23,7 +24,9 @@ from benchmarks.gpu_check import (
 from benchmarks.gpu_check.targets import VARIANTS
 
 MARK, RECORDED, SWEPT = "RESULT ", "recorded_", "swept_"
-COMPARISONS = {name: module for module in (fusion, programs, groups, triangles, spellings) for name in module.NAMES}
+COMPARISONS = {
+    name: module for module in (fusion, programs, groups, triangles, spellings, attention) for name in module.NAMES
+}
 
 
 def run_job(part: str, name: str, device: str, folder: str) -> Iterable[dict[str, Any]]:

@@ -21,6 +21,18 @@ def network(X: dace.float32[256, 256], W: dace.float32[256, 256], Y: dace.float3
         Y /= 2
 
 
+@dace.program
+def attention(Q: dace.float16[256, 64], K: dace.float16[256, 64], V: dace.float16[256, 64]):
+    s = (Q @ K.T).astype(np.float32) * 0.125
+    p = np.exp(s - np.max(s, axis=1)[:, None])
+    return (p / np.sum(p, axis=1)[:, None]).astype(np.float16) @ V
+
+
+def attention_kernel():
+    sdfg_mma.optimize(sdfg := attention.to_sdfg(), "sm_90")
+    return next(one for one in sdfg.all_sdfgs_recursive() if one.name.startswith("attention_warp_specialized"))
+
+
 def pictures():
     instruction = get_arch("sm_80").instruction("float16")
     layouts = TensorLayout((300, 160)), TensorLayout((160, 560)), TensorLayout((300, 560))
@@ -32,6 +44,7 @@ def pictures():
         "tiling.svg": display.draw_tiling(sdfg),
         "swizzle.svg": display.draw_swizzle(sdfg),
         "program.svg": display.draw_program(sdfg_mma.compile(network, "sm_90", "emulator")),
+        "attention.svg": display.draw_outline(attention_kernel(), depth=3),
         "outline.svg": display.draw_outline(direct),
     }
 

@@ -6,7 +6,7 @@ from dace import data
 from sdfg_mma.codegen.guards import DataFault
 from sdfg_mma.codegen.launch import TENSOR_MAP
 from sdfg_mma.expansions.builder.graph import Container, GraphBuilder
-from sdfg_mma.graph.extents import Extent, exact
+from sdfg_mma.graph.extents import Extent, exact, typical
 from sdfg_mma.nodes import (
     AlignmentTest,
     FaultFlag,
@@ -17,7 +17,6 @@ from sdfg_mma.nodes import (
     WorkspaceOrMatrix,
 )
 from sdfg_mma.product.matrix import Matrix
-from sdfg_mma.product.tensor import typical
 
 
 class TensorMap:

@@ -23,7 +23,7 @@ from sdfg_mma.expansions.kernels.attention_warps import launch_direct_warps, lau
 from sdfg_mma.expansions.kernels.reduction import launch_nest
 from sdfg_mma.expansions.schedulers.queries import QueryScheduler, Skipping
 from sdfg_mma.graph.edits import point
-from sdfg_mma.graph.extents import Extent, at_least, at_most, provably_equal
+from sdfg_mma.graph.extents import Extent, at_least, at_most, provably_equal, symbols_of
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.planning.alignment import gather_sizes
 from sdfg_mma.planning.attention import AttentionPlan, Tiles
@@ -47,6 +47,7 @@ def attention_graph(
     host.receive([*attention.inputs, *attention.outputs])
     host.names |= {index.name for index, _ in attention.batch}
     _add_checks(host, plan, provenances, requirements)
+    plan = dataclasses.replace(plan, band=plan.band.with_offsets(functools.partial(_within_matrix, host, plan)))
     skipping, count = _prepare_skipping(host, plan, values), _slices(host, plan)
     slices = None if count == 1 else KeySlices.claim(host, plan, count)
     is_aligned = _is_aligned(host, plan)
@@ -74,6 +75,14 @@ def _add_checks(
         fields = heading_fields(provenance, plan.arch) | requirement_fields([] if number else requirements)
         fields |= {"extents": (attention.query_count, *own), "count": attention.count, "explanation": "\n".join(lines)}
         host.append(ProductCheck("check_sizes", tiling_fields="\n".join(one.to_json() for one in tilings), **fields))
+
+
+def _within_matrix(host: HostBuilder, plan: AttentionPlan, offset: sympy.Expr) -> sympy.Expr:
+    """A window may be so wide that its bounds overflow."""
+    queries, keys = plan.attention.query_count, plan.attention.key_count
+    if symbols_of([offset]).keys() <= symbols_of([queries, keys]).keys():
+        return offset
+    return host.evaluate("offset", at_most(keys, at_least(-queries, offset)))
 
 
 def _is_aligned(host: HostBuilder, plan: AttentionPlan) -> sympy.Basic:
@@ -141,7 +150,7 @@ def _launch_merge(host: HostBuilder, plan: AttentionPlan, slices: KeySlices) -> 
     one_warp = (one and dataclasses.replace(one, warps=(1, 1)) for one in (plan.direct.scores, plan.direct.mixing))
     tiles = Tiles(*one_warp)  # type: ignore[arg-type]
     g = KernelBuilder(host, "attention_merge", plan.arch, tiles.scores.instruction)
-    scheduler = QueryScheduler(plan.attention, tiles, 1, None, persistent=False)
+    scheduler = QueryScheduler(host, plan.attention, tiles, 1, None, persistent=False)
     g.await_previous_kernel()
     with scheduler.tiles(g) as work:
         rows = OnlineRows(g, plan, tiles, work, 0)

@@ -32,9 +32,9 @@ class AttentionJob:
         name = f"attention_{self.tiles.scores.main_loop}_{self.tiles.queries}x{self.tiles.keys}"
         return KernelBuilder(host, name, self.plan.arch, self.tiles.scores.instruction)
 
-    def scheduler(self, *, persistent: bool = False) -> QueryScheduler:
+    def scheduler(self, host: HostBuilder, *, persistent: bool = False) -> QueryScheduler:
         slices = self.slices.count if self.slices else 1
-        return QueryScheduler(self.attention, self.tiles, slices, self.skipping, persistent=persistent)
+        return QueryScheduler(host, self.attention, self.tiles, slices, self.skipping, persistent=persistent)
 
     def keys_left(self, key: Extent) -> Extent | None:
         """From the start of a block that may be the last; None if that is whole too."""

@@ -22,7 +22,7 @@ from sdfg_mma.nodes.fragments import Fragments
 
 def launch_warpgroups(host: HostBuilder, job: AttentionJob) -> None:
     g, tiles, waves = job.new_kernel(host), job.tiles, job.tiles.scores.waves
-    scheduler, wave = job.scheduler(persistent=True), g.uniform_wave()
+    scheduler, wave = job.scheduler(host, persistent=True), g.uniform_wave()
     queries, keys, values = pipelines = [TmaPipeline(g, [_loaded(g, one)], waves) for one in job.staged_operands()]
     turns = _Turns(g, waves, wave)
     g.synchronize("block")  # publishes the barriers

@@ -29,7 +29,7 @@ _FRAGMENTS_AT_ONCE = 8  # of B
 
 def launch_staged_warps(host: HostBuilder, job: AttentionJob) -> None:
     """Keys go backwards, so a ragged block comes first, and the loop tests no bounds along them."""
-    g, scheduler, tiles = job.new_kernel(host), job.scheduler(), job.tiles
+    g, scheduler, tiles = job.new_kernel(host), job.scheduler(host), job.tiles
     wave, (q, k, v) = g.wave_of_thread(), job.staged_operands()
     queries, pipeline = (CpAsyncPipeline(g, operands, is_reused=False) for operands in ([q], [k, v]))
     stages, is_padded = pipeline.stages, k.clips[0] or v.clips[1]
@@ -66,7 +66,7 @@ def launch_staged_warps(host: HostBuilder, job: AttentionJob) -> None:
 
 def launch_direct_warps(host: HostBuilder, job: AttentionJob) -> None:
     """Values of many columns are cut into tiles, each of which computes the scores again."""
-    g, scheduler, tiles = job.new_kernel(host), job.scheduler(), job.tiles
+    g, scheduler, tiles = job.new_kernel(host), job.scheduler(host), job.tiles
     wave = g.wave_of_thread()
     scheduler.start(g)
     with scheduler.tiles(g) as work:

@@ -9,6 +9,7 @@ import sympy
 from dace.symbolic import CMod, IfExpr, int_ceil, int_floor
 
 from sdfg_mma.expansions.builder.device import DeviceBuilder
+from sdfg_mma.expansions.builder.host import HostBuilder
 from sdfg_mma.expansions.schedulers.work import WorkTile
 from sdfg_mma.graph.extents import Extent, at_least, at_most, provably_multiple, unravel
 from sdfg_mma.planning.attention import Tiles
@@ -30,19 +31,27 @@ class QueryScheduler:
     """A tile's `k_blocks` are its blocks of keys. It has at least one, if there are any."""
 
     def __init__(
-        self, attention: Attention, tiles: Tiles, slices: Extent, skipping: Skipping | None, *, persistent: bool
+        self,
+        host: HostBuilder,
+        attention: Attention,
+        tiles: Tiles,
+        slices: Extent,
+        skipping: Skipping | None,
+        *,
+        persistent: bool,
     ) -> None:
         self._attention, self._tiles, self._slices, self._skipping = attention, tiles, slices, skipping
-        self._persistent, self._down = persistent, int_ceil(attention.query_count, tiles.queries)
+        self._persistent, self._down = (
+            persistent,
+            host.evaluate("query_tiles", int_ceil(attention.query_count, tiles.queries)),
+        )
+        self._total = host.evaluate("key_blocks", int_ceil(attention.key_count, tiles.keys))
         # A resident block takes a long tile with a short one, so that all have equal work.
         self._in_pairs = persistent and skipping is not None and skipping.band.is_triangular
         across = 1 if tiles.scores.is_staged else at_least(1, int_ceil(attention.columns, tiles.columns))
-        self._grid = attention.count, int_ceil(self._down, 1 + self._in_pairs), across, slices
+        self._grid = attention.count, host.evaluate("places", int_ceil(self._down, 1 + self._in_pairs)), across, slices
+        self.clusters = host.evaluate("tiles", sympy.Mul(*self._grid))  # as arguments, these take no registers
         self._skips: Extent = 0
-
-    @property
-    def clusters(self) -> Extent:
-        return sympy.Mul(*self._grid)
 
     def start(self, g: DeviceBuilder) -> None:
         if skipping := self._skipping:
@@ -74,7 +83,7 @@ class QueryScheduler:
         if not self._persistent:
             yield g.block
             return
-        with g.loop("tile", g.block, g.let("tiles", self.clusters), g.grid_size(), unroll=1) as number:
+        with g.loop("tile", g.block, self.clusters, g.grid_size(), unroll=1) as number:
             yield number
 
     @contextmanager
@@ -89,9 +98,9 @@ class QueryScheduler:
 
     def _key_blocks(self, g: DeviceBuilder, row: Extent, own_slice: Extent) -> Pair:
         width, slices = self._tiles.keys, self._slices
-        first, stop = 0, (total := g.let("key_blocks", int_ceil(self._attention.key_count, width)))
+        first, stop = 0, self._total
         if self._skipping:
-            first, stop = g.assign(g.variable("first_block"), 0), g.assign(g.variable("stop_block"), total)
+            first, stop = g.assign(g.variable("first_block"), 0), g.assign(g.variable("stop_block"), stop)
             band = self._skipping.band
             with g.branch("skips", sympy.Ne(self._skips, 0)):
                 for bound in band.last_keys(at_most(row + self._tiles.queries, self._attention.query_count) - 1):

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import dace
-from dace.frontend.python import astutils, newast, parser
+from dace.frontend.python import astutils, newast, parser, preprocessing
 from dace.frontend.python.cached_program import DaceProgramCache
 from dace.frontend.python.common import DaceSyntaxError
 from dace.frontend.python.parser import DaceProgram
@@ -59,12 +59,27 @@ class Visitor(Functions):
         return isinstance(self.sdfg.arrays[value].dtype if isinstance(value, str) else value, dace.dtypes.pyobject)
 
 
+class _Resolver(preprocessing.GlobalResolver):
+    def _visit_potential_constant(self, node: ast.AST, recurse_on_fail: bool) -> Any:
+        """DaCe would take `np.arange(8)[:, None]` for a global array, and then find no name for it."""
+        try:
+            return super()._visit_potential_constant(node, recurse_on_fail)
+        except NameError:
+            return self.generic_visit(node)
+
+
+_preprocess = rebound(preprocessing.preprocess_dace_program, GlobalResolver=_Resolver)
+_preprocessing = types.SimpleNamespace(preprocess_dace_program=_preprocess)
 _parse_subprogram = rebound(newast.ProgramVisitor._parse_subprogram, ProgramVisitor=Visitor)
 _parse = rebound(newast.parse_dace_program, ProgramVisitor=Visitor, print=lambda *_: None)
-_generate = rebound(DaceProgram._generate_pdp, newast=types.SimpleNamespace(parse_dace_program=_parse))
+_generate = rebound(
+    DaceProgram._generate_pdp, newast=types.SimpleNamespace(parse_dace_program=_parse), preprocessing=_preprocessing
+)
 
 
 class Program(DaceProgram):
+    closure_resolver = rebound(DaceProgram.closure_resolver, preprocessing=_preprocessing)
+
     @classmethod
     def like(cls, program: Any, twins: dict[int, "Program"] | None = None) -> Any:
         """DaCe keeps the globals from when a function was decorated. The programs that it names get twins too."""

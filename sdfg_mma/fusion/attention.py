@@ -26,6 +26,7 @@ from sdfg_mma.product.fused import FusedAttention
 from sdfg_mma.product.tensor import Tensor
 from sdfg_mma.product.views import Views
 
+REFUSED = "it is no attention with the product after it"
 _KEYS_PER_HEAD = 4  # from which the middle outweighs the operands
 
 
@@ -52,7 +53,7 @@ class Attending:
 
     def fuse(self, flow: Flow, may_move: Callable[[Any], bool]) -> dict[ProductStatement, str]:
         """Returns why each first product of a softmax stays apart from its second."""
-        refusals = {}
+        refusals: dict[ProductStatement, str] = {}
         for first in list(flow.products):
             for second, between in list(_pairs(flow, first)) if first in flow.graph else ():
                 try:
@@ -60,7 +61,7 @@ class Attending:
                         break
                 except MmaError as refusal:
                     if _is_softmax([step for one in between for step in one.program.steps]):
-                        refusals[first] = f"it is no attention with the product after it, since {refusal}"
+                        refusals.setdefault(first, f"{REFUSED}, since {refusal}")
         return refusals
 
     def links_of(self, scope: Scope, varying: set[str], picks: Any = ()) -> list[Contraction]:

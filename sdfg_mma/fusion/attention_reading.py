@@ -63,7 +63,7 @@ class AttentionReader:
         for statement in sorted(self._inlined, key=self._flow.depth, reverse=True):
             if not self._is_needed(statement.results[0]):
                 self.members.append(statement)
-        if not self._flow.may_unite(self.members):
+        if not self._flow.may_unite(self.members, only_writers=False):
             raise Unfusable("something else has to run between its steps")
         program = dataclasses.replace(self._writer.program, stores=tuple(self._stores())).pruned()
         if program.mixing is None:
@@ -197,7 +197,11 @@ class AttentionReader:
         if any(source.name == result.name for one in outside for source in one.sources if source.access not in own):
             return True
         is_confined = flow.uses.is_confined(result.name, {*own, *flow.dropped})
-        return not is_confined or any(reader not in self.members for reader in flow.graph.succ[result.access])
+        return (
+            not is_confined
+            or any(one not in self.members for one in flow.graph.succ[result.access])
+            or len(flow.graph.pred[result.access]) > 1
+        )
 
     def _stores(self) -> list[tuple[int, Tensor]]:
         stores: list[tuple[int, Tensor]] = []

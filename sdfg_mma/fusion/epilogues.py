@@ -10,14 +10,14 @@ from sdfg_mma.fusion.monomials import is_zeroing
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.sequences import check_adjacent, check_length, in_sequence
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
-from sdfg_mma.graph.extents import provably_equal
+from sdfg_mma.graph.extents import provably_equal, typical
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise
 from sdfg_mma.product.flattening import SHORTEST_SIDE, matrix_sides
 from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.overlap import clash_in
-from sdfg_mma.product.tensor import Parts, typical
+from sdfg_mma.product.tensor import Parts
 from sdfg_mma.product.writer import ProgramWriter
 
 

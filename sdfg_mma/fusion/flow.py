@@ -157,10 +157,13 @@ class Flow:
             ):
                 raise Unfusable(f"{source.name} may change before the product reads it")
 
-    def may_unite(self, members: Collection[Statement]) -> bool:
-        """Whether nothing else has to run between any two."""
+    def may_unite(self, members: Collection[Statement], *, only_writers: bool = True) -> bool:
+        """Whether nothing else has to run between any two. `only_writers`: or write a part of a last result."""
         own = {result.access for member in members for result in member.results}
-        if any(set(self.graph.pred[access]) - set(members) for access in own):
+        read = (
+            own if only_writers else {access for access in own if not set(members).isdisjoint(self.graph.succ[access])}
+        )
+        if any(set(self.graph.pred[access]) - set(members) for access in read):
             return False
         outside = {earlier for member in members for earlier in self.graph.pred[member]} - own - set(members)
         return not any(self.is_before(member, earlier) for member in members for earlier in outside)

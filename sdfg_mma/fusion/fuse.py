@@ -14,7 +14,7 @@ from dace.sdfg.state import AbstractControlFlowRegion, LoopRegion
 from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.errors import MmaError
 from sdfg_mma.fusion.association import reassociate
-from sdfg_mma.fusion.attention import Attending
+from sdfg_mma.fusion.attention import REFUSED, Attending
 from sdfg_mma.fusion.batches import Batching, check_nothing_leaks
 from sdfg_mma.fusion.bodies import chain_of_loop, chain_of_map
 from sdfg_mma.fusion.chains import fuse_chains
@@ -236,7 +236,8 @@ class _Fusion:
         flow = Flow(Scope(state, self._uses).general(), placement=self._placement)
         if self._attending and self._placement.holds(state):
             for product, reason in self._attending.fuse(flow, flow.may_merge).items():
-                if reason not in (known := self._not_batched[product.nodes[0]]):
+                known = self._not_batched[product.nodes[0]]
+                if not any(note.startswith(REFUSED) for note in known):
                     known.append(reason)
         fuse_statements(flow, self._arch)
         if unites:

@@ -10,11 +10,12 @@ from sdfg_mma.fusion.epilogues import check_change
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
+from sdfg_mma.graph.extents import typical
 from sdfg_mma.planning.packing import why_prologue_costs_more
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.flattening import flatten, matrix_indices
 from sdfg_mma.product.prologue import Prologue
-from sdfg_mma.product.tensor import Mode, Tensor, typical
+from sdfg_mma.product.tensor import Mode, Tensor
 
 _MOST_OPERANDS = 4  # each takes as many registers as the fragments themselves
 

@@ -22,13 +22,14 @@ from sdfg_mma.fusion.statements import (
     read_copy,
     read_transpose,
 )
+from sdfg_mma.graph.extents import typical
 from sdfg_mma.graph.scopes import is_view
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.fused import IMPLEMENTATION, FusedAttention, FusedMap, FusedNode, GroupedProduct
 from sdfg_mma.product.reading import is_ours, is_product, read_contraction, read_nest
 from sdfg_mma.product.temporaries import Widening, widening_of
-from sdfg_mma.product.tensor import Tensor, typical
+from sdfg_mma.product.tensor import Tensor
 
 
 class Reading:

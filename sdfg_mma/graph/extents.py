@@ -1,5 +1,6 @@
 """Exact, possibly symbolic sizes, and what SymPy can prove about them."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -8,6 +9,7 @@ import sympy
 from dace.symbolic import CMod, SymExpr, int_ceil, int_floor, pystr_to_symbolic
 
 Extent: TypeAlias = sympy.Expr | int
+_LARGE = 1009  # stands for any symbol where strides are ordered
 
 
 def exact(value: Any) -> sympy.Expr:
@@ -44,6 +46,12 @@ def canonical(value: Extent) -> sympy.Expr:
     expression = expression.replace(lambda part: isinstance(part, int_floor), lambda part: part.args[0] // part.args[1])
     expression = expression.replace(int_ceil, lambda top, bottom: sympy.ceiling(top / bottom))
     return sympy.expand(expression.replace(sympy.Min, _min_without_common_part))
+
+
+@functools.lru_cache(maxsize=4096)
+def typical(size: sympy.Expr) -> float:
+    """A number to order sizes by."""
+    return float(canonical(size).xreplace(dict.fromkeys(canonical(size).free_symbols, sympy.Integer(_LARGE))))
 
 
 def _min_without_common_part(*options: sympy.Expr) -> sympy.Expr:

@@ -65,7 +65,7 @@ class Tiles:
 
     @property
     def producer_registers(self) -> int:
-        return 40 if self.scores.waves < 3 else 32
+        return 32 if self.scores.waves > 2 else 40
 
     def register_budget(self, arch: GpuArch) -> int:
         tiling = self.scores
@@ -159,7 +159,7 @@ class _Chooser:
         columns = min(most, round_up(max(1, int(known)), 8)) if known.is_number else most
         rows, keys = (
             32 if self.mixing is None and self.words < 3 and self.scores.sums == dace.float32 else 16,
-            64 if is_light and self.words < 3 else 32,
+            64 if is_light and self.words < 3 and columns <= 64 else 32,
         )
         tiles = _tiles(first, second, (4, rows), keys, (first.k, columns), DIRECT.name)
         return Tiles(
@@ -186,10 +186,10 @@ class _Chooser:
             yield _tiles(record, record, waves, keys, (depth, columns), PIPELINED.name)
 
     def _fits(self, tiles: Tiles) -> bool:
-        """mma.sync holds its operands too."""
+        """mma.sync holds its operands too, and wgmma the descriptors of a deep head."""
         tiling = tiles.scores
         each = tiling.wave_shape[0] / tiling.instruction.threads
-        operands = 0 if tiling.instruction.is_asynchronous else 2 * _OTHER_REGISTERS
+        operands = tiles.depth // 128 * 8 if tiling.instruction.is_asynchronous else 2 * _OTHER_REGISTERS
         registers = each * (tiles.columns + tiles.keys * (self.words + 0.5)) + _OTHER_REGISTERS + operands
         return registers <= tiles.register_budget(self.arch) and tiles.shared_bytes <= self.arch.shared_bytes
 

@@ -1,6 +1,7 @@
 """Masks that are written on the indices: which keys each query sees, so that whole blocks can be left out."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import dace
@@ -32,6 +33,14 @@ class Band:
 
     def last_keys(self, query: Extent) -> list[sympy.Expr]:
         return [substitute(bound, {_QUERY.name: query}) for bound in self.lasts]
+
+    def with_offsets(self, change: Callable[[sympy.Expr], sympy.Expr]) -> "Band":
+        """Each bound is its offset, plus the query or not."""
+        firsts, lasts = (
+            tuple(one.coeff(_QUERY) * _QUERY + change(one.coeff(_QUERY, 0)) for one in side)
+            for side in (self.firsts, self.lasts)
+        )
+        return dataclasses.replace(self, firsts=firsts, lasts=lasts)
 
     @property
     def is_triangular(self) -> bool:
@@ -104,4 +113,4 @@ def _bounds_in(condition: sympy.Basic) -> list[tuple[int, sympy.Expr]]:
     bounds = [(sign := one.coeff(_KEY), sympy.expand(_KEY - sign * one)) for one in margins]
     slopes = [bound.diff(_QUERY) for _, bound in bounds]
     is_plain = all(sign in (1, -1) and bound.is_polynomial() and not bound.has(_KEY) for sign, bound in bounds)
-    return bounds if is_plain and all(slope.is_Integer and slope >= 0 for slope in slopes) else []
+    return bounds if is_plain and all(slope in (0, 1) for slope in slopes) else []

@@ -16,10 +16,10 @@ from dace.symbolic import int_ceil, int_floor
 
 from sdfg_mma.arch.fragment_layout import COLUMNS, ROWS
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
-from sdfg_mma.graph.extents import Extent, at_least, at_most, bit_length, power_of_two
+from sdfg_mma.graph.extents import Extent, at_least, at_most, bit_length, power_of_two, typical
 from sdfg_mma.product.elementwise import Reduction, conversion
 from sdfg_mma.product.nest import Nest
-from sdfg_mma.product.tensor import Tensor, typical
+from sdfg_mma.product.tensor import Tensor
 
 THREADS = 256
 _WIDEST_TILE, _SQUARE_TILE = 8, 4

@@ -10,10 +10,11 @@ import dace
 import sympy
 
 from sdfg_mma.errors import UnsupportedProduct
+from sdfg_mma.graph.extents import typical
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.elementwise import Elementwise, Reduction, position
 from sdfg_mma.product.matrix import Batch, Matrix
-from sdfg_mma.product.tensor import Tensor, typical
+from sdfg_mma.product.tensor import Tensor
 from sdfg_mma.product.views import Views
 
 

@@ -10,7 +10,7 @@ import dace
 import sympy
 from dace import data
 
-from sdfg_mma.graph.extents import unravel
+from sdfg_mma.graph.extents import typical, unravel
 from sdfg_mma.product.contraction import Contraction, factor_of, is_result, role_of
 from sdfg_mma.product.elementwise import Elementwise, position
 from sdfg_mma.product.forms import OTHER_SQUARE, SQUARE, Formed
@@ -19,7 +19,7 @@ from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import AXES, Product, Requirement
 from sdfg_mma.product.prologue import Computed, Prologue
 from sdfg_mma.product.related import Related
-from sdfg_mma.product.tensor import Tensor, typical
+from sdfg_mma.product.tensor import Tensor
 from sdfg_mma.product.views import Views
 
 Storage = dace.StorageType

@@ -13,11 +13,10 @@ from dace import data, subsets
 
 from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.graph.edits import point
-from sdfg_mma.graph.extents import Extent, canonical, exact, provably_equal, range_length, substitute
+from sdfg_mma.graph.extents import Extent, canonical, exact, provably_equal, range_length, substitute, typical
 
 Indices = tuple[str | None, ...]  # None for a dimension that no index runs over
 Parts = dict[str, list[tuple[str, sympy.Expr]]]  # the indices that an index is split into, the slowest first
-_LARGE = 1009  # stands for any symbol where strides are ordered
 
 
 class Mode(NamedTuple):
@@ -242,12 +241,6 @@ class Tensor:
         """Whether these indices, the last fastest, step through memory like a single one."""
         neighbours = itertools.pairwise(indices)
         return all(provably_equal(self.stride(slow), self.stride(fast) * extents[fast]) for slow, fast in neighbours)
-
-
-@functools.lru_cache(maxsize=4096)
-def typical(size: sympy.Expr) -> float:
-    """A number to order sizes by."""
-    return float(canonical(size).xreplace(dict.fromkeys(canonical(size).free_symbols, sympy.Integer(_LARGE))))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,11 +7,11 @@ import dace
 import sympy
 from dace import data
 
-from sdfg_mma.graph.extents import exact, symbols_of
+from sdfg_mma.graph.extents import exact, symbols_of, typical
 from sdfg_mma.product.layout import TensorLayout
 from sdfg_mma.product.matrix import Batch, Fold, Matrix, coalesced
 from sdfg_mma.product.product import Requirement
-from sdfg_mma.product.tensor import Tensor, typical
+from sdfg_mma.product.tensor import Tensor
 
 
 def fold_of(tensor: Tensor, extents: dict[str, sympy.Expr]) -> Fold:
