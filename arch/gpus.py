@@ -37,6 +37,7 @@ class GpuArch:
     cards: tuple[str, ...] = ()
     sm_count: int = 100  # of the flagship card; only ranks tilings
     half_rate: int = 512  # float16 multiply-adds of one SM in a cycle; only ranks tilings
+    residue_sides: tuple[int, int] = (8192, 4096)  # the least cubes of float64 and of complex128 that int8 serves best
     features: Collection[str] = FEATURES  # less those that its target lacks
     async_copies: bool = True
     early_launches: bool = False  # whether a kernel may start while the one before it ends
@@ -47,7 +48,7 @@ class GpuArch:
     max_thread_registers: int = 255
 
     def __post_init__(self) -> None:
-        for name in ("instructions", "cards"):
+        for name in ("instructions", "cards", "residue_sides"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
         if not all(isinstance(instruction, MmaInstruction) for instruction in self.instructions):
             raise MmaError(f"The instructions of {self} must be MmaInstruction records: take them from a descriptor.")
@@ -134,6 +135,7 @@ _AMPERE += mma_sync(8, 4, dace.float64)
 _INT4, _FP8 = mma_sync(16, 64, *NIBBLES), mma_sync(16, 32, *FLOAT8)
 _HOPPER = WGMMA + mma_sync(16, 4, dace.float64) + mma_sync(16, 8, dace.float64) + _AMPERE
 _CLUSTERED: dict[str, Any] = {"max_cluster": 8, "early_launches": True}
+_CONSUMER: dict[str, Any] = {"residue_sides": (512, 512)}  # float64 runs at a sixty-fourth of float32
 
 SM_80 = _arch(80, _AMPERE + _INT4, 163, 108, "A100 A100X A30 A30X A800 Ampere", half_rate=1024)
 SM_90 = _arch(
@@ -144,10 +146,11 @@ SM_90 = _arch(
     "H100 H200 H800 H20 GH200 Hopper",
     target="90a",
     half_rate=2048,
+    residue_sides=(6144, 4096),
     **_CLUSTERED,
 )
 KNOWN_ARCHS = (
-    _arch(75, _TURING, 64, 40, "T4 T4G 2080 2070 2060 Turing", async_copies=False),
+    _arch(75, _TURING, 64, 40, "T4 T4G 2080 2070 2060 Turing", async_copies=False, **_CONSUMER),
     SM_80,
     _arch(
         86,
@@ -155,11 +158,21 @@ KNOWN_ARCHS = (
         99,
         84,
         "A40 A10 A10G A16 A2 A6000 A5500 A5000 A4500 A4000 A2000 3090 3080 3070 3060 3050 Orin",
+        **_CONSUMER,
     ),
-    _arch(89, _AMPERE + _INT4 + _FP8, 99, 142, "L40S L40 L20 L4 L2 4090 4080 4070 4060 4050 Ada"),
+    _arch(89, _AMPERE + _INT4 + _FP8, 99, 142, "L40S L40 L20 L4 L2 4090 4080 4070 4060 4050 Ada", **_CONSUMER),
     SM_90,
-    _arch(100, _AMPERE, 227, 148, "B200 B100 B300 GB200 GB300 Thor Blackwell", half_rate=1024, **_CLUSTERED),
-    _arch(120, _AMPERE + _FP8, 99, 170, "5090 5080 5070 5060 5050 GB10 Spark PRO", **_CLUSTERED),
+    _arch(
+        100,
+        _AMPERE,
+        227,
+        148,
+        "B200 B100 B300 GB200 GB300 Thor Blackwell",
+        half_rate=1024,
+        residue_sides=(4096, 4096),
+        **_CLUSTERED,
+    ),
+    _arch(120, _AMPERE + _FP8, 99, 170, "5090 5080 5070 5060 5050 GB10 Spark PRO", **_CLUSTERED, **_CONSUMER),
 )
 _CAPABILITY_ATTRIBUTES = 75, 76  # cudaDevAttrComputeCapabilityMajor and Minor
 _RELATIVES = {86: (87, 88), 100: (101, 103, 110), 120: (121,)}  # that have no descriptor of their own

@@ -15,6 +15,7 @@ from sdfg_mma.nodes import (
     VariantChoice,
     Workspace,
     WorkspaceOrMatrix,
+    WorkspaceTest,
 )
 from sdfg_mma.product.matrix import Matrix
 
@@ -82,6 +83,9 @@ class HostBuilder(GraphBuilder):
         else:
             block = WorkspaceOrMatrix(label, operand=role, bytes=size, outer_axes=otherwise.batch_axes)
             self.append(block, _matrix=otherwise, _result=target)
+
+    def has_workspace(self, role: str, size: Extent) -> dace.symbol:
+        return self.result_of(WorkspaceTest("has_workspace", operand=role, bytes=size))
 
     def fault_flag(self) -> dace.Memlet:
         """Where kernels report a bad index."""

@@ -18,6 +18,7 @@ class Provenance:
     fused: Sequence[str] = ()
     remarks: Sequence[str] = ()
     late_reads: Sequence[str] = ()
+    residue_side: int = 0  # as a ProductCheck's
 
 
 def product_check(dispatch: Dispatch, provenance: Provenance, number: int) -> ProductCheck:
@@ -37,6 +38,7 @@ def product_check(dispatch: Dispatch, provenance: Provenance, number: int) -> Pr
         extents=(product.m, product.n, product.k),
         count=product.count,
         has_lookups=bool(product.lookups),
+        residue_side=provenance.residue_side,
         k_block_multiple=dispatch.fallback.k_block_multiple,
         workspace_bytes=0 if number else dispatch.workspace_bytes,
         **requirement_fields(requirements),

@@ -18,6 +18,7 @@ from sdfg_mma.expansions.builder.host import HostBuilder
 from sdfg_mma.expansions.epilogue.split_k import Slices
 from sdfg_mma.expansions.host.check import Provenance, product_check
 from sdfg_mma.expansions.host.packing import Sources
+from sdfg_mma.expansions.host.residues import ResidueProduct
 from sdfg_mma.expansions.kernels.direct import compute_directly, launch_direct, launch_without_product
 from sdfg_mma.expansions.kernels.in_load import launch_in_load
 from sdfg_mma.expansions.kernels.parts import Workspace, shares_of
@@ -32,6 +33,7 @@ from sdfg_mma.planning.dispatch import Dispatch
 from sdfg_mma.planning.gathering import Fetch, fetch_of
 from sdfg_mma.planning.in_load import staged_source
 from sdfg_mma.planning.plan import Plan
+from sdfg_mma.planning.residues import ResiduePlan
 from sdfg_mma.planning.split_k import slice_axis, slice_shape
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import Product
@@ -46,20 +48,20 @@ _KERNELS: dict[MainLoop, Callable[[HostBuilder, Plan, Workspace], None]] = {
 }
 
 
-def host_graph(dispatch: Dispatch, provenances: Sequence[Provenance]) -> dace.SDFG:
+def host_graph(dispatch: Dispatch, provenances: Sequence[Provenance], residues: ResiduePlan | None = None) -> dace.SDFG:
     product = dispatch.product
     host = HostBuilder("mma_product", product.debuginfo, product.symbols)
     _begin(host, dispatch, provenances)
     workspace = Workspace(fault_flag=host.fault_flag() if product.lookups else None)
     alpha = dispatch.fallback.product.alpha
     if alpha.is_number and alpha != 0:
-        _launch_product(host, dispatch, workspace)
+        _launch_either(host, dispatch, workspace, residues)
         return host.finish()
     with host.branch("no_alpha", is_zero(alpha)):
         launch_without_product(host, dispatch.fallback, workspace)
     if alpha != 0:
         with host.otherwise("alpha"):
-            _launch_product(host, dispatch, workspace)
+            _launch_either(host, dispatch, workspace, residues)
     return host.finish()
 
 
@@ -81,6 +83,17 @@ def _begin(g: GraphBuilder, dispatch: Dispatch, provenances: Sequence[Provenance
         g.append(product_check(dispatch, provenance, number))
     for name, signed in dispatch.signed.items():
         g.convert_symbol(name, signed)
+
+
+def _launch_either(host: HostBuilder, dispatch: Dispatch, workspace: Workspace, residues: ResiduePlan | None) -> None:
+    if residues is None:
+        return _launch_product(host, dispatch, workspace)
+    by_residues = ResidueProduct(host, residues)
+    with host.branch("residues", by_residues.is_possible):
+        failed = by_residues.launch(_launch)
+        _launch_product(host, residues.native, Workspace(cells=failed))
+    with host.otherwise("native"):
+        _launch_product(host, dispatch, workspace)
 
 
 def _launch_product(host: HostBuilder, dispatch: Dispatch, workspace: Workspace) -> None:

@@ -23,6 +23,7 @@ from sdfg_mma.expansions.epilogue.stores import DirectStore, StagedStore, Subtil
 from sdfg_mma.expansions.pipelines.stage import Pipeline
 from sdfg_mma.expansions.pipelines.staging import Operand
 from sdfg_mma.expansions.pipelines.tma import share_shape
+from sdfg_mma.expansions.schedulers.cells import Cells, CellScheduler
 from sdfg_mma.expansions.schedulers.grouped import GroupedScheduler, PickingScheduler
 from sdfg_mma.expansions.schedulers.half import HalfScheduler
 from sdfg_mma.expansions.schedulers.raster import RasterScheduler
@@ -48,6 +49,7 @@ class Workspace:
     slices: Slices | None = None  # if this kernel may be given only a slice of K
     fault_flag: dace.Memlet | None = None  # if integer arrays are read
     fetches: dict[str, Fetch] = field(default_factory=dict)  # if the loop gathers
+    cells: Cells | None = None  # if the kernel computes only some
 
     def transposed(self) -> "Workspace":
         other = {"A": "B", "B": "A"}
@@ -110,6 +112,8 @@ def scheduler_for(
     scheduler: Scheduler = whole
     if workspace.slices or space.cluster_k > 1:
         scheduler = SplitKScheduler(whole, workspace.slices.count if workspace.slices else 1)
+    if workspace.cells:
+        scheduler = CellScheduler(scheduler, workspace.cells)
     return PickingScheduler(scheduler, product.picks, flag) if product.picks else scheduler
 
 

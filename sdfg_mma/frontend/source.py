@@ -27,6 +27,7 @@ class Specialization:
     kinds: tuple[tuple[str, Hashable], ...] = ()  # of the values that replace defaults which have no type
     clamped: frozenset[Site] = frozenset()  # where NumPy's rules for bounds outside an array are spelled out
     wide: bool = False  # whether all indices have 64 bits
+    large: bool = False  # whether float64 products of symbolic size may take residues
 
 
 @dataclass

@@ -31,6 +31,7 @@ from sdfg_mma.nodes.host import (
     VariantChoice,
     Workspace,
     WorkspaceOrMatrix,
+    WorkspaceTest,
 )
 from sdfg_mma.nodes.indices import IndexLoad, ReportFault, WarpAny
 from sdfg_mma.nodes.mma import FragmentMma
@@ -38,6 +39,7 @@ from sdfg_mma.nodes.packing import TilePack
 from sdfg_mma.nodes.patches import PatchCopy
 from sdfg_mma.nodes.queues import AsyncCommit, AsyncFence, AsyncWait
 from sdfg_mma.nodes.reductions import ReductionStart, ReductionStep, TeamReduction
+from sdfg_mma.nodes.residues import AnyByte, ResidueJoin, ResidueSplit
 from sdfg_mma.nodes.roles import Elect, GridSize, SetRegisters, WaveIndex
 from sdfg_mma.nodes.rows import FragmentAsOperand, RowReduction, RowScale, RowShift
 from sdfg_mma.nodes.runs import RunLoad, RunStore
@@ -48,6 +50,7 @@ from sdfg_mma.product.structured import Symm, Symv, Syrk, Trmm
 
 __all__ = [
     "AlignmentTest",
+    "AnyByte",
     "AsyncCommit",
     "AsyncFence",
     "AsyncWait",
@@ -87,6 +90,8 @@ __all__ = [
     "ReductionStart",
     "ReductionStep",
     "ReportFault",
+    "ResidueJoin",
+    "ResidueSplit",
     "RowReduction",
     "RowScale",
     "RowShift",
@@ -113,4 +118,5 @@ __all__ = [
     "WaveIndex",
     "Workspace",
     "WorkspaceOrMatrix",
+    "WorkspaceTest",
 ]

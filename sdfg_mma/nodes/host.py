@@ -13,8 +13,13 @@ from sdfg_mma.nodes.block import Block, Site, Storage
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.related import MOST_MEMBERS, numbered
 
-# For packed operands, slices of K, a reduction in an epilogue, and the operands of related products.
-WORKSPACES = *ROLES, "parts", *(numbered(role, number) for number in range(1, MOST_MEMBERS) for role in "AB")
+# For packed operands, slices of K, a reduction in an epilogue, the operands of related products, and residues.
+WORKSPACES = (
+    *ROLES,
+    "parts",
+    *(numbered(role, number) for number in range(1, MOST_MEMBERS) for role in "AB"),
+    "residues",
+)
 
 
 @properties.make_properties
@@ -152,6 +157,19 @@ class Workspace(HostBlock):
     def lower(self, site: Site) -> str:
         sizes = f"{in_64_bits(self.bytes)}, {in_64_bits(self.skipped)}"
         return f"_result = sdfg_mma_workspace({WORKSPACES.index(self.operand)}, {sizes})"
+
+
+@properties.make_properties
+class WorkspaceTest(HostBlock):
+    """_result = whether the stream's buffer for this operand could grow to some bytes. For none it is 0."""
+
+    ordered = True
+    writes = ("_result",)
+
+    bytes = properties.SymbolicProperty(default=0, desc="The least size")
+
+    def lower(self, site: Site) -> str:
+        return f"_result = sdfg_mma_has_workspace({WORKSPACES.index(self.operand)}, {in_64_bits(self.bytes)})"
 
 
 @properties.make_properties

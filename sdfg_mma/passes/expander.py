@@ -58,6 +58,9 @@ class GpuMmaExpander(transformation.SingleStateTransformation):
     strict = properties.Property(dtype=bool, default=False, desc="Whether a product must reach the tensor cores")
     reassociate = properties.Property(dtype=bool, default=False, desc="As in `optimize`; one product has no order")
 
+    float64_method = properties.Property(dtype=str, default="auto", desc='"auto", "native" or "int8"')
+    workspace_limit = properties.Property(dtype=int, default=Options.workspace_limit, desc="In bytes, for residues")
+
     reason: str | None = None  # why the last `can_be_applied` said no
 
     def __init__(self, arch: ArchLike = None, **options: Any) -> None:

@@ -11,6 +11,7 @@ from sdfg_mma.arch.instructions import scalar
 from sdfg_mma.arch.integers import positive_integer, positive_integers
 from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.errors import MmaError
+from sdfg_mma.planning.residues import METHODS
 from sdfg_mma.planning.tilings import Constraints
 from sdfg_mma.planning.winners import Winners
 
@@ -24,13 +25,16 @@ class Options(Constraints):
     k_block_multiple: int = 1
     fuse: bool = True
     reassociate: bool = False
+    float64_method: str = "auto"
+    workspace_limit: int = 4 * 10**9
     winners: Winners = dataclasses.field(default_factory=dict)  # set by `compile`, which knows the card
     wide: bool = False  # set by `compile`: whether DaCe's own kernels count in 64 bits
+    large: bool = False  # set by `compile`: whether a call has symbolic sizes at which residues pay
 
     @classmethod
     def names(cls) -> list[str]:
         """Of those that users pass."""
-        return [field.name for field in dataclasses.fields(cls) if field.name not in ("winners", "wide")]
+        return [field.name for field in dataclasses.fields(cls) if field.name not in ("winners", "wide", "large")]
 
     @classmethod
     def parse(cls, arch: ArchLike = None, **options: Any) -> "Options":
@@ -44,7 +48,12 @@ class Options(Constraints):
 
     def __post_init__(self) -> None:
         positive_integer("k_block_multiple", self.k_block_multiple)
+        positive_integer("workspace_limit", self.workspace_limit)
         super().__post_init__()
+        if self.float64_method not in METHODS:
+            raise MmaError(f"float64_method is {self.float64_method!r}: use one of {', '.join(map(repr, METHODS))}.")
+        if self.float64_method == "int8" and (self.tiling or self.has_hints):
+            raise MmaError('float64_method="int8" chooses its own tilings: drop it, or the tiling and the hints.')
         if self.tiling is not None:
             if not isinstance(self.tiling, MmaTiling):
                 raise MmaError(f"tiling is {self.tiling!r}: pass an MmaTiling, or None.")

@@ -23,6 +23,7 @@ from sdfg_mma.runtime.kernels import Kernel, kernels_of
 from sdfg_mma.runtime.library import Library
 from sdfg_mma.runtime.modules import Modules
 from sdfg_mma.runtime.signature import Arguments, Signature, Unfit
+from sdfg_mma.runtime.sizes import ProductSizes
 from sdfg_mma.runtime.tuning_file import load_winners
 
 
@@ -32,7 +33,7 @@ class _Loaded:
     def __init__(self, graph: Graph, device: Device, options: Options, progress: Progress, *, lazy: bool) -> None:
         self.graph = graph
         device.check_libraries(graph.sdfg)
-        options = dataclasses.replace(options, wide=graph.specialization.wide)
+        options = dataclasses.replace(options, wide=graph.specialization.wide, large=graph.specialization.large)
         self.build = build = Build(graph.sdfg, options)
         if (needed := build.recipe.shared_bytes) > (limit := device.shared_bytes(build.arch)):
             raise MmaError(
@@ -50,11 +51,13 @@ class _Loaded:
         self.library = Library(file, build, modules, types, persistent, device.selected)
 
     @functools.cached_property
-    def _check_fit(self) -> Callable[[dict[str, Any]], None]:
+    def _check_fit(self) -> Callable[[dict[str, Any], ProductSizes], None]:
         graph = self.graph  # and not `self`, which would then live until a collection
 
-        def check(values: dict[str, Any]) -> None:
-            if (needed := graph.needed_for(values)) != graph.specialization:
+        def check(values: dict[str, Any], sizes: ProductSizes) -> None:
+            needed = graph.needed_for(values)
+            needed = dataclasses.replace(needed, large=needed.large or sizes.want_residues(values))
+            if needed != graph.specialization:
                 raise Unfit(needed)
 
         return check

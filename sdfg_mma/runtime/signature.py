@@ -57,7 +57,7 @@ class Signature:
         sdfg: dace.SDFG,
         parameters: list[str],
         defaults: dict[str, Any],
-        check_fit: Callable[[Values], None] = lambda values: None,
+        check_fit: Callable[[Values, ProductSizes], None] = lambda values, sizes: None,
     ) -> None:
         self._check_fit = check_fit
         self._sdfg, self._defaults, self._sizes = sdfg, defaults, ProductSizes(sdfg)
@@ -163,7 +163,7 @@ class Signature:
                 raise MmaError(
                     f"Argument {name} is written, but its strides {ref.strides} give elements one address: pass a copy."
                 )
-        self._check_fit(values)
+        self._check_fit(values, self._sizes)
         self._sizes.check(values)
         results = {}
         for name in (name for name in self._results if name not in arrays):

@@ -13,6 +13,7 @@ from sdfg_mma.graph.extents import exact, range_length, substitute
 from sdfg_mma.graph.scopes import enclosing_nodes, in_outermost_symbols
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.nodes.headings import LARGEST_EXTENT, TOO_LARGE
+from sdfg_mma.planning.residues import gain_of
 
 Values = dict[str, Any]
 Equation = tuple[Any, int]
@@ -49,6 +50,9 @@ class ProductSizes:
     def __init__(self, sdfg: dace.SDFG) -> None:
         checks = [(state, node) for node, state in sdfg.all_nodes_recursive() if isinstance(node, ProductCheck)]
         self._work = [_total_work(state, node) for state, node in checks]
+        sides = [(state, node) for state, node in checks if node.residue_side]
+        gains = (in_outermost_symbols(state.sdfg, gain_of(node.extents, node.residue_side)) for state, node in sides)
+        self._gains = [gain for gain in gains if gain is not None]
         certain = [(state, node) for state, node in checks if not _in_branch(state)]
         self._requirements = [
             (node.subject, need, [in_outermost_symbols(state.sdfg, side) for side in (need.left, need.right)])
@@ -70,6 +74,10 @@ class ProductSizes:
         for subject, extent in self._extents:
             if extent is not None and (evaluate(extent, values) or 0) > LARGEST_EXTENT:
                 raise MmaError(f"{subject}: {TOO_LARGE}.")
+
+    def want_residues(self, values: Values) -> bool:
+        gains = (evaluate(gain, values) for gain in self._gains)
+        return any(gain is not None and gain >= 0 for gain in gains)
 
     def work(self, values: Values) -> int:
         """Multiply-adds, taking every iteration of a map to be like its first and every loop to run once."""

@@ -5,6 +5,7 @@
 #include "forms.cuh"
 #include "power.h"
 #include "reductions.cuh"
+#include "residues.cuh"
 #include "rows.cuh"
 #include "runs.cuh"
 #include "values.cuh"

@@ -118,6 +118,11 @@ static sdfg_mma_pointer sdfg_mma_workspace_in(State *state, int slot, int64_t by
   return bytes == 0 ? sdfg_mma_pointer{const_cast<T *>(base + offset)} : sdfg_mma_workspace_in(state, slot, bytes);
 }
 
+template <class State>
+static bool sdfg_mma_has_workspace_in(State *state, int slot, int64_t bytes) {
+  return bytes > 0 && sdfg_mma::workspace(sdfg_mma_kept_by(state), state->gpu_context->streams[0], slot, bytes);
+}
+
 static inline int64_t sdfg_mma_larger(int64_t one, int64_t other) { return one > other ? one : other; }
 
 template <class State>
@@ -135,4 +140,5 @@ static void sdfg_mma_give_back(State *state, const void *memory) {
 #define sdfg_mma_encode_along(...) sdfg_mma_encode_in(__state, __VA_ARGS__)
 #define sdfg_mma_encode(...) sdfg_mma_encode_along(1, __VA_ARGS__)
 #define sdfg_mma_fault_flag() sdfg_mma::fault_flag(sdfg_mma_kept_by(__state))
+#define sdfg_mma_has_workspace(...) sdfg_mma_has_workspace_in(__state, __VA_ARGS__)
 #define sdfg_mma_workspace(...) sdfg_mma_workspace_in(__state, __VA_ARGS__)

@@ -9,7 +9,7 @@
 namespace sdfg_mma {
 
 constexpr size_t MOST_TENSOR_MAPS = 1024, MOST_STREAMS = 8, FAULT_FLAG_BYTES = 64;
-constexpr size_t WORKSPACES = 10;  // as in nodes/host.py
+constexpr size_t WORKSPACES = 11;  // as in nodes/host.py
 
 inline bool operator<(const MapKey &left, const MapKey &right) { return std::memcmp(&left, &right, sizeof left) < 0; }
 
