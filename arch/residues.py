@@ -1,7 +1,6 @@
 """Moduli that fit int8, by which products of integers of 58 bits are exact (Ozaki scheme II)."""
 
 import functools
-import itertools
 import math
 from dataclasses import dataclass
 
@@ -47,7 +46,8 @@ def residue_system(*, is_complex: bool) -> ResidueSystem:
     if is_complex:
         roots = {n: [s for s in range(n) if (s * s + 1) % n == 0][:1] for n in range(255, 2, -2)}
     moduli: list[int] = []
-    for modulus in itertools.takewhile(lambda _: math.prod(moduli) < 2**_LEAST_BITS, roots):
-        moduli += [modulus] * bool(roots[modulus] and all(math.gcd(modulus, other) == 1 for other in moduli))
+    for modulus in filter(roots.get, roots):
+        if math.prod(moduli) < 2**_LEAST_BITS and math.gcd(modulus, math.prod(moduli)) == 1:
+            moduli.append(modulus)
     signs = (1, -1) if is_complex else (1,)
     return ResidueSystem(tuple((n, sign * roots[n][0] % n) for n in moduli for sign in signs))

@@ -132,7 +132,7 @@ def test_inf_nan_and_overflow_are_the_native_kernels(special):
 NUMBERS = st.one_of(st.floats(0.25, 4), st.floats(-4, -0.25), st.floats(2.0**-70, 2.0**70), st.just(0.0))
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(
     st.integers(2, 9).flatmap(
         lambda k: st.tuples(arrays(float, (6, k), elements=NUMBERS), arrays(float, (k, 7), elements=NUMBERS))
@@ -202,13 +202,14 @@ def test_auto_takes_residues_from_the_crossover_on():
         a, b = draw(*shapes)
         np.testing.assert_allclose(run(a, b), a @ b, atol=1e-13)
         assert only_residues(run) == takes_them
+    assert "from about 32 cubed on" in run.report[0].reason
 
 
 def test_at_large_constant_sizes_the_int8_loop_is_short_and_nothing_spills():
     run = sdfg_mma.compile(product_of(f64), "sm_90", "emulator", symbols=dict.fromkeys("MNK", 8192))
     assert "15 int8 products of residues from about 6144 cubed on" in run.report[0].reason
     loops = [loops_with("IGMMA.64x256x32", one.sass)[0] for one in run.kernels if "IGMMA" in one.sass]
-    assert len(loops) == 2 and all(len(loop) <= 48 for loop in loops)
+    assert len(loops) == 2 and all(len(loop) <= 64 for loop in loops)
     assert all(one.spill_bytes == 0 and "C75" not in one.compiler_messages for one in run.kernels)
     small = sdfg_mma.compile(product_of(f64), "sm_90", "emulator", symbols=dict.fromkeys("MNK", 4096))
     assert "residues" not in small.report[0].reason

@@ -46,17 +46,24 @@ SMALL = Group("skinny, deep, small", _SMALL_SHAPES, 1.15, 0.95)
 _MATRIX_VECTOR = Group("matrix-vector", ((4096, 1, 4096), (16384, 1, 16384)), 0.9, figure="bandwidth_over_copy")
 _VECTOR_MATRIX = Group("vector-matrix", ((1, 4096, 4096), (1, 16384, 16384)), 0.9, figure="bandwidth_over_copy")
 
+
+def _cubes(name: str, *means: float) -> tuple[Group, ...]:
+    return tuple(
+        Group(f"{name} at {side}", ((side,) * 3,), mean) for side, mean in zip((4096, 8192, 16384), means, strict=True)
+    )
+
+
 VARIANTS = {
     f"{dtype}_{majors}": Variant(dtype, majors, (LARGE, ODD, SMALL) if majors == "RR" else (LARGE,))
     for dtype, majors in itertools.product(("bf16", "f16"), ("RR", "RC", "CR", "CC"))
 } | {
     "bf16_RR_sm_80": Variant("bf16", "RR", (Group("mma.sync", _CUBE),), "sm_80"),
-    "f64_RR": Variant("f64", "RR", (Group("float64", _CUBE, 1.0),)),
+    "f64_RR": Variant("f64", "RR", _cubes("float64", 1.0, 1.2, 1.4)),
     "f32_RR": Variant("f32", "RR", (Group("float32", _CUBE, 2.0),)),
     "tf32_RC": Variant("f32", "RC", (Group("TF32", _CUBE, 0.95),), precision="fast"),
     "int8_RC": Variant("int8", "RC", (Group("int8", _CUBE, 0.95),), result="int32"),
     "fp8_RC": Variant("e4m3", "RC", (Group("fp8", _CUBE, 0.95),), result="bf16", precision="fast"),
-    "c128_RR": Variant("complex128", "RR", (Group("complex128", _CUBE, 0.95),)),
+    "c128_RR": Variant("complex128", "RR", _cubes("complex128", 1.8, 2.1, 2.3)),
     "c64_RR": Variant("complex64", "RR", (Group("complex64", _CUBE, 1.5),)),
     "f32_matrix_vector": Variant("f32", "RR", (_MATRIX_VECTOR,), constant="N"),
     "f32_vector_matrix": Variant("f32", "RR", (_VECTOR_MATRIX,), constant="M"),

@@ -138,7 +138,9 @@ class ResidueProduct:
             for lines, count in zip(panels, y.shape, strict=True)
         )
         product = Product("residues", a, b.transposed(), y, epilogue=epilogue)
-        plan = Plan(product, tiling_within_cells(self._arch, product), self._arch)
+        at_most_whole = {"a": (self._product.m, depth), "b": (depth, self._product.n)}
+        largest = {role: dataclasses.replace(getattr(product, role), shape=own) for role, own in at_most_whole.items()}
+        plan = Plan(product, tiling_within_cells(self._arch, dataclasses.replace(product, **largest)), self._arch)
         launch(self._host, plan, Workspace({"A": product.a, "B": product.b}, cells=cells))
 
     # ---- matrices in the workspace

@@ -29,7 +29,7 @@ class Options(Constraints):
     workspace_limit: int = 4 * 10**9
     winners: Winners = dataclasses.field(default_factory=dict)  # set by `compile`, which knows the card
     wide: bool = False  # set by `compile`: whether DaCe's own kernels count in 64 bits
-    large: bool = False  # set by `compile`: whether a call has symbolic sizes at which residues pay
+    large: bool | None = None  # set by `compile`: whether products of symbolic size get the kernels of residues
 
     @classmethod
     def names(cls) -> list[str]:

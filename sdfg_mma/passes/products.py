@@ -118,7 +118,7 @@ class ProductExpansion:
         return plan_dispatch(options.arch, product, variants, k_block_multiple=multiple, in_kernel=in_kernel)
 
     def _residues(self, dispatch: Dispatch, remarks: list[str]) -> tuple[ResiduePlan | None, int]:
-        """Under "auto", symbolic sizes only get the side from which they pay: they treble the time to compile."""
+        """Under "auto", `compile` adds them for symbolic sizes once a call needs them: they are slow to compile."""
         options, product, method = self.options, dispatch.product, self.options.float64_method
         if method == "native" or options.tiling or options.has_hints or options.k_block_multiple > 1:
             return None, 0
@@ -128,6 +128,9 @@ class ProductExpansion:
         if (side := least_side(options.arch, product) if method == "auto" else 0) is None:
             return None, 0
         if side and not (options.large or all(size.is_number for size in product.whole_extents)):
+            if options.large is None:
+                return None, 0
+            remarks.append(f"from about {side} cubed on, a call builds kernels that multiply residues in int8")
             return None, side
         remarks.append((residues := plan_residues(dispatch, side, options.workspace_limit)).remark)
         return residues, 0

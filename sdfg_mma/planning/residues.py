@@ -24,7 +24,7 @@ METHODS = "auto", "native", "int8"
 CELL = 256  # the side of the squares of the result that the guard passes or fails as a whole
 LONGEST_RUN = 2**17  # of K, over which sums of residues fit int32
 LONGEST_K = 2**20  # and those of the magnitudes
-_WIDE = dace.float64, dace.complex128
+WIDE = dace.float64, dace.complex128
 _ANY_EXTENT = 2**31
 _WEIGHTS, _ONE = (1, 1, 3), 1024  # of M, N and K in what is not products
 
@@ -58,13 +58,13 @@ def least_side(arch: GpuArch, product: Product) -> int | None:
 
 
 def has_wide_sums(product: Product) -> bool:
-    return Arithmetic.of(product).sums in _WIDE
+    return Arithmetic.of(product).sums in WIDE
 
 
 def why_no_residues(arch: GpuArch, product: Product) -> str:
     """Empty if they serve."""
     factors = product.a, product.b
-    if not all(one.dtype in _WIDE for one in factors) or is_complex(Arithmetic.of(product).sums) != any(
+    if not all(one.dtype in WIDE for one in factors) or is_complex(Arithmetic.of(product).sums) != any(
         is_complex(one.dtype) for one in factors
     ):
         return "its factors are not both float64 or complex128, as its sums are"

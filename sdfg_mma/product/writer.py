@@ -3,8 +3,7 @@
 import dace
 
 from sdfg_mma.arch.types import is_integer
-from sdfg_mma.product.elementwise import Elementwise, Reduction, Step, conversion
-from sdfg_mma.product.tensor import Tensor
+from sdfg_mma.product.elementwise import Elementwise, Operand, Reduction, Step, conversion
 
 _COMBINED = {
     "sum": "_before + _value",
@@ -29,7 +28,7 @@ class ProgramWriter:
         self.types.append(dtype)
         return len(self.types) - 1
 
-    def load(self, tensor: Tensor) -> int:
+    def load(self, tensor: Operand) -> int:
         self.loads.append((value := self.new(tensor.dtype), tensor))
         return value
 

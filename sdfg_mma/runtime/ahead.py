@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 from sdfg_mma.arch.gpus import ArchLike
@@ -16,7 +17,7 @@ from sdfg_mma.frontend.source import Source
 from sdfg_mma.graph.collector import collector_paused
 from sdfg_mma.passes.options import Options
 from sdfg_mma.runtime.emulated_device import EmulatedDevice
-from sdfg_mma.runtime.program import wanted_arch
+from sdfg_mma.runtime.program import may_take_residues, wanted_arch
 from sdfg_mma.runtime.tuning_file import load_winners, tuned_cards
 
 _ROOM = "make it writable, free some of its disk, or raise SDFG_MMA_CACHE_LIMIT"
@@ -28,8 +29,9 @@ def build_ahead(source: Any, arch: ArchLike = None, *, symbols: Any = None, **op
     with Progress(f"Building {getattr(source, 'name', '')}") as progress, collector_paused():
         sdfg = (graph := Source(source, symbols=symbols).graph()).sdfg
         chosen = dataclasses.replace(Options.parse(wanted_arch(sdfg, arch), **options), wide=graph.specialization.wide)
-        for winners in ({}, *filter(None, (load_winners(card, chosen.arch) for card in tuned_cards()))):
-            build = Build(copy.deepcopy(sdfg), dataclasses.replace(chosen, winners=winners))
+        tuned = filter(None, (load_winners(card, chosen.arch) for card in tuned_cards()))
+        for winners, large in itertools.product(({}, *tuned), sorted({False, may_take_residues(sdfg)})):
+            build = Build(copy.deepcopy(sdfg), dataclasses.replace(chosen, winners=winners, large=large))
             build.make(progress, functools.partial(_assemble, build), lazy=False)
             names |= dict.fromkeys(build.code(slot).name for slot in range(len(build.recipe.slots)))
             with contextlib.suppress(MmaError):  # not every program runs there

@@ -18,6 +18,7 @@ from sdfg_mma.frontend.source import Graph, Source, Specialization
 from sdfg_mma.graph.collector import collector_paused
 from sdfg_mma.nodes.headings import heading_of
 from sdfg_mma.passes.options import Options
+from sdfg_mma.planning.residues import WIDE
 from sdfg_mma.runtime.devices import Device, choose_device
 from sdfg_mma.runtime.kernels import Kernel, kernels_of
 from sdfg_mma.runtime.library import Library
@@ -33,7 +34,8 @@ class _Loaded:
     def __init__(self, graph: Graph, device: Device, options: Options, progress: Progress, *, lazy: bool) -> None:
         self.graph = graph
         device.check_libraries(graph.sdfg)
-        options = dataclasses.replace(options, wide=graph.specialization.wide, large=graph.specialization.large)
+        large = graph.specialization.large or (not lazy and may_take_residues(graph.sdfg))
+        options = dataclasses.replace(options, wide=graph.specialization.wide, large=large)
         self.build = build = Build(graph.sdfg, options)
         if (needed := build.recipe.shared_bytes) > (limit := device.shared_bytes(build.arch)):
             raise MmaError(
@@ -163,6 +165,11 @@ def _as_a_guest(call: Callable[[], Any], bound: Arguments) -> Callable[[], Any]:
         return result
 
     return whole
+
+
+def may_take_residues(sdfg: dace.SDFG) -> bool:
+    """At sizes that only a call knows."""
+    return any(desc.dtype in WIDE and desc.free_symbols for desc in sdfg.arrays.values())
 
 
 def wanted_arch(sdfg: dace.SDFG, arch: ArchLike) -> GpuArch | None:
