@@ -314,9 +314,24 @@ def over_the_queries(Q: f16[S, 32], K: f16[T, 32], V: f16[T, 32], Out: f16[S, 32
     Out[:] = p / np.sum(p, axis=0) @ V
 
 
+UNSIGNED = dace.symbol("U", dace.uint32)
+
+
+def unsigned_sizes(Q: f16[UNSIGNED, 32], K: f16[T, 32], V: f16[T, 32], Out: f16[UNSIGNED, 32]):
+    p = np.exp(Q @ K.T)
+    Out[:] = p / np.sum(p, axis=1)[:, None] @ V
+
+
+def summed_keys(Q: f16[S, 32], K: f16[T, 32, 2], V: f16[T, 32], Out: f16[S, 32]):
+    p = np.exp(np.einsum("qd,kde->qk", Q, K))
+    Out[:] = p / np.sum(p, axis=1)[:, None] @ V
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
+        (unsigned_sizes, "unsigned"),
+        (summed_keys, "an index that the other lacks"),
         (weights_kept, "P has an element for each score"),
         (floored, "do not separate"),
         (another_maximum, "not the distance to its own extreme"),

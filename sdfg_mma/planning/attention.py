@@ -99,6 +99,8 @@ def plan_attention(arch: GpuArch, work: Contraction, precision: str, views: View
         raise UnsupportedProduct("its factors are not all float16, bfloat16, float32 or float64")
     if any(map(is_complex, program.types)):
         raise UnsupportedProduct("it computes with complex numbers")
+    if any(work.symbol_types.get(name, own) in (dace.uint32, dace.uint64) for name, own in work.symbols.items()):
+        raise UnsupportedProduct("one of its symbols is unsigned")  # what is left of a size past a tile may be negative
     online = derive(program, axes)
     band, attention = band_of(online, axes), Attention.of(work, axes, online.program, views)
     chooser = _Chooser(arch, attention, scores, mixing if axes.column else None, _words_per_score(online, axes))

@@ -41,6 +41,8 @@ class Axes:
         own = (index for index in reversed(outer) if index not in keys + values)
         query = max(own, key=lambda index: typical(extents[index]), default="")
         depth = tuple(index for index in queries if index not in outer)
+        if key not in values or not set(keys) <= {*depth, *outer, key}:
+            raise UnsupportedProduct("one of its products sums a factor along an index that the other lacks")
         return cls(query, key, column, depth, tuple(index for index in outer if index != query), extents)
 
     def size(self, *indices: str) -> sympy.Expr:
