@@ -331,7 +331,6 @@ def summed_keys(Q: f16[S, 32], K: f16[T, 32, 2], V: f16[T, 32], Out: f16[S, 32])
     ("function", "reason"),
     [
         (unsigned_sizes, "unsigned"),
-        (summed_keys, "an index that the other lacks"),
         (weights_kept, "P has an element for each score"),
         (floored, "do not separate"),
         (another_maximum, "not the distance to its own extreme"),
@@ -342,6 +341,10 @@ def summed_keys(Q: f16[S, 32], K: f16[T, 32, 2], V: f16[T, 32], Out: f16[S, 32])
 def test_what_cannot_be_proved_stays_apart(function, reason):
     report = sdfg_mma.optimize(dace.program(function).to_sdfg(), "sm_80")
     assert reason in report[0].reason and "attention" not in report[0].fused
+
+
+def test_an_index_that_only_the_keys_have_is_summed():
+    assert HOPPER not in launched(check(dace.program(summed_keys), scale=0.3))
 
 
 def test_two_layers_of_unknown_width_are_no_attention():
