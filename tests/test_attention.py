@@ -343,8 +343,8 @@ def test_what_cannot_be_proved_stays_apart(function, reason):
     assert reason in report[0].reason and "attention" not in report[0].fused
 
 
-def test_an_index_that_only_the_keys_have_is_summed():
-    assert HOPPER not in launched(check(dace.program(summed_keys), scale=0.3))
+def test_an_index_that_only_the_keys_have_is_summed_first():
+    assert launched(check(dace.program(summed_keys), scale=0.3)) == ["reduction", HOPPER]
 
 
 def test_two_layers_of_unknown_width_are_no_attention():
