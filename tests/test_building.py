@@ -101,10 +101,10 @@ def test_without_laziness_no_call_builds_anything(started):
         assert (c == 64).all() and our_kernels(run) == [kernel] and started.take() == {}
 
 
-def test_swiglu_is_right_in_three_launches():
+def test_swiglu_is_right_in_two_launches():
     run, sizes = sdfg_mma.compile(swiglu, "sm_90", "emulator"), {"S": 40, "D": 32, "F": 48}
     check_call(run, plain_function(swiglu, sizes), arguments_for(swiglu, sizes, scale=1 / 8), 2**-9)
-    assert our_kernels(run) == ["warp_specialized"] * 3
+    assert our_kernels(run) == ["warp_specialized"] * 2
 
 
 def test_every_damaged_entry_is_rebuilt(started):

@@ -11,7 +11,8 @@ from cases.oracle import arguments_for
 from cases.programs import PROGRAMS, check_program
 
 IN_KERNEL = {"tiles", "tiles_through_temporary", "summed_in_map", "branch_in_map", "chain_in_map"}
-UNFUSED = {"chain_in_map"}  # or it would leave its kernel
+UNFUSED = {"chain_in_map", "summed_in_map"}  # or they would leave their kernels
+GATHERED = {"batched"}  # its broadcast batches become parts of M and N, and are read where they lie
 
 
 @functools.cache
@@ -24,9 +25,11 @@ def test_a_program_matches_numpy(name):
     run = compiled(name)
     assert run.report and all(entry.expanded and entry.tensor_cores for entry in run.report)
     check_program(run, name, {"M": 7, "N": 5, "K": 6, "P": 2})
-    assert loop_that_ran(run) == "direct"
+    assert loop_that_ran(run) == ("pipelined" if name in GATHERED else "direct")
     check_program(run, name, {"M": 136, "N": 72, "K": 40 if name in IN_KERNEL else 264, "P": 3})
-    assert loop_that_ran(run) == ("direct" if name in IN_KERNEL else "warp_specialized")
+    assert loop_that_ran(run) == (
+        "direct" if name in IN_KERNEL else "pipelined" if name in GATHERED else "warp_specialized"
+    )
 
 
 @pytest.mark.parametrize(("arch", "loop"), [("sm_80", "pipelined"), ("sm_90", "warp_specialized")])

@@ -130,7 +130,7 @@ class _Description:
 
     def _value(self, key: str, value: Any) -> Text:
         if key in ("alpha", "beta", "scale_a", "scale_b", "offset"):
-            return formula(self._terms[value], self._scope)
+            return formula(self._terms[value] if value < len(self._terms) else f"missing_term_{value}", self._scope)
         if key == "strides":
             return listed((self._value("offset", term) for term in value), "()")
         if key == "modes":
