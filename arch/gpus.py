@@ -135,7 +135,7 @@ _AMPERE += mma_sync(8, 4, dace.float64)
 _INT4, _FP8 = mma_sync(16, 64, *NIBBLES), mma_sync(16, 32, *FLOAT8)
 _HOPPER = WGMMA + mma_sync(16, 4, dace.float64) + mma_sync(16, 8, dace.float64) + _AMPERE
 _CLUSTERED: dict[str, Any] = {"max_cluster": 8, "early_launches": True}
-_CONSUMER: dict[str, Any] = {"residue_sides": (512, 512)}  # float64 runs at a sixty-fourth of float32
+_CONSUMER: dict[str, Any] = {"residue_sides": (512, 512)}  # they have next to no float64
 
 SM_80 = _arch(80, _AMPERE + _INT4, 163, 108, "A100 A100X A30 A30X A800 Ampere", half_rate=1024)
 SM_90 = _arch(

@@ -12,7 +12,7 @@ from sdfg_mma.graph.scopes import in_kernel
 from sdfg_mma.nodes import FusedAttention
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.products import with_role_names
-from sdfg_mma.passes.replacing import ExpansionContext, blamed_on, check_on_host, replace_by_graph, take_turns
+from sdfg_mma.passes.replacing import ExpansionContext, blamed_on, check_on_gpu, replace_by_graph, take_turns
 from sdfg_mma.planning.attention import plan_attention
 from sdfg_mma.product.attention import mixing_of, program_of
 from sdfg_mma.product.flattening import Flattened
@@ -36,9 +36,7 @@ class AttentionExpansion:
                 raise UnsupportedInKernel("an attention is a kernel of its own; move it out of the map")
             work = read_contraction(state, node)
             tensors = [tensor for tensor in work.tensors.values() if not tensor.is_by_value]
-            check_on_host(state, node, tensors)
-            if any(tensor.desc.storage != dace.StorageType.GPU_Global for tensor in tensors):
-                raise UnsupportedProduct("an attention's operands must be on the GPU; use sdfg_mma.optimize")
+            check_on_gpu(state, node, tensors, "an attention")
             tiles = plan_attention(options.arch, work, options.precision, Views(work.names)).variants[0]
             if options.strict and not all(one.instruction.tensor_cores for one in (tiles.scores, tiles.mixing) if one):
                 raise UnsupportedProduct(

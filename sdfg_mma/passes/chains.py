@@ -11,7 +11,7 @@ from sdfg_mma.expansions.host.chain import chain_graph
 from sdfg_mma.graph.scopes import in_kernel
 from sdfg_mma.nodes import ProductChain
 from sdfg_mma.passes.options import Options
-from sdfg_mma.passes.replacing import ExpansionContext, blamed_on, check_on_host, replace_by_graph, take_turns
+from sdfg_mma.passes.replacing import ExpansionContext, blamed_on, check_on_gpu, replace_by_graph, take_turns
 from sdfg_mma.planning.chains import plan_chain
 from sdfg_mma.planning.tilings import remark_on
 from sdfg_mma.product.chain import Chain
@@ -34,9 +34,7 @@ class ChainExpansion:
                 raise UnsupportedInKernel("a chain is a kernel of its own; move it out of the map")
             chain = read_chain(state, node)
             tensors = [tensor for tensor in (*chain.inputs, *chain.outputs) if not tensor.is_by_value]
-            check_on_host(state, node, tensors)
-            if any(tensor.desc.storage != dace.StorageType.GPU_Global for tensor in tensors):
-                raise UnsupportedProduct("a chain's operands must be on the GPU; use sdfg_mma.optimize")
+            check_on_gpu(state, node, tensors, "a chain")
             for link in plan_chain(options.arch, chain, options.precision).links:
                 if options.strict and not link.tiling.instruction.tensor_cores:
                     remark = remark_on(options.arch, link.work, link.tiling)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import dace
 from dace import nodes
 
-from sdfg_mma.errors import UnsupportedInKernel, UnsupportedProduct
+from sdfg_mma.errors import UnsupportedInKernel
 from sdfg_mma.expansions.host.nest import nest_graph
 from sdfg_mma.graph.scopes import in_kernel
 from sdfg_mma.nodes import FusedMap
 from sdfg_mma.passes.options import Options
-from sdfg_mma.passes.replacing import ExpansionContext, blamed_on, check_on_host, replace_by_graph, take_turns
+from sdfg_mma.passes.replacing import ExpansionContext, blamed_on, check_on_gpu, replace_by_graph, take_turns
 from sdfg_mma.product.contraction import is_result
 from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.reading import edges_by_connector, read_nest
@@ -32,9 +32,7 @@ class NestExpansion:
                 raise UnsupportedInKernel("a fused map is a kernel of its own; move it out of the map")
             nest = read_nest(state, node)
             tensors = [*nest.results, *(tensor for tensor in nest.sources if not tensor.is_by_value)]
-            check_on_host(state, node, tensors)
-            if any(tensor.desc.storage != dace.StorageType.GPU_Global for tensor in tensors):
-                raise UnsupportedProduct("a fused map's operands must be on the GPU; use sdfg_mma.optimize")
+            check_on_gpu(state, node, tensors, "a fused map")
         return cls(state, node, options)
 
     def apply(self, context: ExpansionContext) -> nodes.NestedSDFG:

@@ -112,6 +112,13 @@ def checks_in(sdfg: dace.SDFG) -> list[ProductCheck]:
     return [node for node, _ in sdfg.all_nodes_recursive() if isinstance(node, ProductCheck)]
 
 
+def check_on_gpu(state: dace.SDFGState, node: nodes.LibraryNode, tensors: list[Tensor], kind: str) -> None:
+    """For a node that the host launches, and whose operands cannot be copied for it."""
+    check_on_host(state, node, tensors)
+    if any(tensor.desc.storage != dace.StorageType.GPU_Global for tensor in tensors):
+        raise UnsupportedProduct(f"{kind}'s operands must be on the GPU; use sdfg_mma.optimize")
+
+
 def check_on_host(state: dace.SDFGState, node: nodes.LibraryNode, tensors: list[Tensor]) -> None:
     storages = {tensor.desc.storage for tensor in tensors}
     if odd := [one for one in storages if one != dace.StorageType.GPU_Global and one not in HOST_STORAGES]:
