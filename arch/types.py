@@ -64,6 +64,10 @@ def is_complex(dtype: dace.typeclass) -> bool:
     return dtype in _COMPLEX
 
 
+def is_real_float(dtype: dace.typeclass) -> bool:
+    return is_element_type(dtype) and not (is_integer(dtype) or is_complex(dtype))
+
+
 def component_type(dtype: dace.typeclass) -> dace.typeclass:
     """That of a complex type's two parts; any other type itself."""
     return _COMPLEX.get(dtype, dtype)

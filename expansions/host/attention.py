@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import dace
 import sympy
 from dace import data, subsets
-from dace.symbolic import CMod, int_ceil, int_floor
+from dace.symbolic import int_ceil, int_floor
 
 from sdfg_mma.arch.loops import DIRECT, PIPELINED, WARP_SPECIALIZED
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
@@ -17,6 +17,7 @@ from sdfg_mma.expansions.builder.host import HostBuilder
 from sdfg_mma.expansions.builder.kernel import KernelBuilder
 from sdfg_mma.expansions.epilogue.split_keys import KeySlices
 from sdfg_mma.expansions.host.check import Provenance, heading_fields, requirement_fields
+from sdfg_mma.expansions.host.packing import gather_tests
 from sdfg_mma.expansions.kernels.attention_parts import AttentionJob
 from sdfg_mma.expansions.kernels.attention_warpgroups import launch_warpgroups
 from sdfg_mma.expansions.kernels.attention_warps import launch_direct_warps, launch_staged_warps
@@ -25,7 +26,6 @@ from sdfg_mma.expansions.schedulers.queries import QueryScheduler, Skipping
 from sdfg_mma.graph.edits import point
 from sdfg_mma.graph.extents import Extent, at_least, at_most, provably_equal, symbols_of
 from sdfg_mma.nodes import ProductCheck
-from sdfg_mma.planning.alignment import gather_sizes
 from sdfg_mma.planning.attention import AttentionPlan, Tiles
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.nest import Nest
@@ -90,11 +90,10 @@ def _is_aligned(host: HostBuilder, plan: AttentionPlan) -> sympy.Basic:
     attention, tests = plan.attention, []
     by_tma = any(tiles.scores.loop is WARP_SPECIALIZED for tiles in plan.staged)
     for name, matrix in zip("QKV", attention.factors, strict=True) if plan.staged else ():
-        tests.append(
-            sympy.Ne(host.aligned(name, matrix, by_stride=True) if by_tma else host.starts_aligned(name, matrix), 0)
-        )
-        width = VECTOR_BYTES // matrix.dtype.bytes
-        tests += [] if by_tma else [sympy.Eq(CMod(size, width), 0) for size in gather_sizes(matrix) or ()]
+        if by_tma:
+            tests.append(sympy.Ne(host.aligned(name, matrix, by_stride=True), 0))
+        else:
+            tests += gather_tests(host, name, matrix)
     return sympy.And(*tests, attention.key_count > 0)
 
 

@@ -8,16 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 import dace
 import sympy
 from dace import data
-from dace.symbolic import CMod
 
 from sdfg_mma.arch.loops import DIRECT, PIPELINED, SYMMETRIC, VECTOR, WARP_SPECIALIZED, MainLoop
-from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.expansions.builder.device import DeviceBuilder
 from sdfg_mma.expansions.builder.graph import GraphBuilder
 from sdfg_mma.expansions.builder.host import HostBuilder
 from sdfg_mma.expansions.epilogue.split_k import Slices
 from sdfg_mma.expansions.host.check import Provenance, product_check
-from sdfg_mma.expansions.host.packing import Sources
+from sdfg_mma.expansions.host.packing import Sources, gather_tests
 from sdfg_mma.expansions.host.residues import ResidueProduct
 from sdfg_mma.expansions.kernels.direct import compute_directly, launch_direct, launch_without_product
 from sdfg_mma.expansions.kernels.in_load import launch_in_load
@@ -28,7 +26,6 @@ from sdfg_mma.expansions.kernels.symmetric import launch_symmetric
 from sdfg_mma.expansions.kernels.vector import launch_vector
 from sdfg_mma.expansions.kernels.warp_specialized import launch_warp_specialized
 from sdfg_mma.graph.extents import Extent, is_zero
-from sdfg_mma.planning.alignment import gather_sizes
 from sdfg_mma.planning.dispatch import Dispatch
 from sdfg_mma.planning.gathering import Fetch, fetch_of
 from sdfg_mma.planning.in_load import staged_source
@@ -203,9 +200,7 @@ def _launch_gathering(host: HostBuilder, plan: Plan, workspace: Workspace) -> No
     sources = {role: plan.product.operand(role) for role in "AB"}
     fetches, tests = {role: fetch_of(one, role, plan.tiling) for role, one in sources.items()}, []
     for role, source in ((role, one) for role, one in sources.items() if fetches[role] != Fetch.ELEMENTS):
-        width = VECTOR_BYTES // source.dtype.bytes
-        tests += [sympy.Eq(CMod(size, width), 0) for size in gather_sizes(source) or ()]
-        tests.append(sympy.Ne(host.starts_aligned(role, source), 0))
+        tests += gather_tests(host, role, source)
     workspace = dataclasses.replace(workspace, sources=sources)
     with host.branch("aligned", sympy.And(*tests)):
         _launch(host, plan, dataclasses.replace(workspace, fetches=fetches))

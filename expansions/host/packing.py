@@ -12,11 +12,18 @@ from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.expansions.builder.host import HostBuilder
 from sdfg_mma.expansions.kernels.pack import PackJob, launch_pack
 from sdfg_mma.graph.extents import Extent
-from sdfg_mma.planning.alignment import Aligned
+from sdfg_mma.planning.alignment import Aligned, gather_sizes
 from sdfg_mma.planning.dispatch import Dispatch
 from sdfg_mma.planning.packing import Packing, packing_pays, work_of, workspace_allowance
 from sdfg_mma.product.forms import Formed
 from sdfg_mma.product.matrix import Matrix
+
+
+def gather_tests(host: HostBuilder, role: str, matrix: Matrix) -> list[sympy.Basic]:
+    """All hold in a call in which threads can copy it in vectors."""
+    width = VECTOR_BYTES // matrix.dtype.bytes
+    tests = [sympy.Eq(CMod(size, width), 0) for size in gather_sizes(matrix) or ()]
+    return [*tests, sympy.Ne(host.starts_aligned(role, matrix), 0)]
 
 
 class Sources:

@@ -9,7 +9,7 @@ from dace.frontend.operations import detect_reduction_type
 from dace.libraries.standard import Reduce
 from dace.properties import CodeBlock
 
-from sdfg_mma.arch.types import is_complex, is_element_type, is_integer
+from sdfg_mma.arch.types import is_complex, is_real_float
 
 _FROM_FRONTEND = re.compile(r"__out = .*\b(max|min|sign|sign_numpy_2)\(.*__in.*")
 _ORDERS = {"max": ">", "min": "<"}
@@ -25,15 +25,11 @@ def follow_numpy(sdfg: dace.SDFG) -> None:
                 _rewrite_tasklet(node, dtype)
             elif isinstance(node, Reduce):
                 kind = _EXTREMES.get(detect_reduction_type(node.wcr))
-                if kind and _is_real_float(dtype) and node.identity in _ends_of(dtype):
+                if kind and is_real_float(dtype) and node.identity in _ends_of(dtype):
                     node.identity = float("-inf" if kind == "max" else "inf")
                 node.wcr = _resolution(node.wcr, dtype)
             if edge.data.wcr:
                 edge.data.wcr = _resolution(edge.data.wcr, dtype)
-
-
-def _is_real_float(dtype: dace.typeclass) -> bool:
-    return is_element_type(dtype) and not (is_integer(dtype) or is_complex(dtype) or dtype == dace.bool_)
 
 
 def _ends_of(dtype: dace.typeclass) -> tuple[object, ...]:
@@ -51,7 +47,7 @@ def _resolution(wcr: str, dtype: dace.typeclass) -> str:
 
 
 def _rewrite_tasklet(tasklet: nodes.Tasklet, dtype: dace.typeclass) -> None:
-    if tasklet.language == dace.Language.Python and (_is_real_float(dtype) or is_complex(dtype)):
+    if tasklet.language == dace.Language.Python and (is_real_float(dtype) or is_complex(dtype)):
         tree = _KeepingNan(dtype).visit(ast.parse(tasklet.code.as_string))
         tasklet.code = CodeBlock(ast.unparse(tree))
 

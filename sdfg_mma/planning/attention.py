@@ -14,13 +14,12 @@ from sdfg_mma.arch.integers import round_down, round_up
 from sdfg_mma.arch.loops import DIRECT, PIPELINED, WARP_SPECIALIZED
 from sdfg_mma.arch.swizzle import TILE_ALIGNMENT
 from sdfg_mma.arch.tiling import MmaTiling
-from sdfg_mma.arch.types import HALVES, is_complex
+from sdfg_mma.arch.types import HALVES, is_complex, is_real_float
 from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.planning.alignment import TMA_BATCH_AXES, Aligned, alignment, gather_sizes
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.planning.bands import Band, band_of
 from sdfg_mma.planning.online import Online, derive
-from sdfg_mma.planning.step_formulas import is_real_float
 from sdfg_mma.product.attention import Attention, Axes, mixing_of, program_of, values_of
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.elementwise import PRODUCT

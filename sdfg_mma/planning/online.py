@@ -13,10 +13,10 @@ import dace
 import numpy as np
 import sympy
 
-from sdfg_mma.arch.types import common_type, holds, is_integer
+from sdfg_mma.arch.types import common_type, holds, is_integer, is_real_float
 from sdfg_mma.codegen.guards import is_straight
 from sdfg_mma.errors import UnsupportedProduct
-from sdfg_mma.planning.step_formulas import SELECT, as_cuda, formula_of, is_real_float, with_plain_selections
+from sdfg_mma.planning.step_formulas import SELECT, as_cuda, formula_of, with_plain_selections
 from sdfg_mma.product.attention import Axes
 from sdfg_mma.product.elementwise import MIXING, PRODUCT, Elementwise, Reduction, Step
 from sdfg_mma.product.writer import ProgramWriter

@@ -36,10 +36,6 @@ def is_truth(formula: sympy.Basic) -> bool:
     return isinstance(formula, Truth | BooleanAtom | BooleanFunction | sympy.Rel)
 
 
-def is_real_float(dtype: dace.typeclass) -> bool:
-    return not (is_integer(dtype) or is_complex(dtype))
-
-
 def formula_of(step: Step, types: list[dace.typeclass], names: Mapping[str, sympy.Basic]) -> sympy.Basic | None:
     """Of its one result, given its inputs and its symbols; None if it does more than we can tell.
 
