@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,8 @@ from sdfg_mma.arch.instructions import (
     scalar,
     shapes_of,
 )
+from sdfg_mma.arch.integers import positive_integer
+from sdfg_mma.arch.residues import RESIDUE_TYPES
 from sdfg_mma.arch.types import BYTES, FLOAT8, HALVES, NIBBLES, as_dtype, common_type, component_type, is_complex
 from sdfg_mma.errors import MmaError
 from sdfg_mma.tables import as_html_fields, as_table
@@ -36,8 +38,12 @@ class GpuArch:
     shared_bytes: int
     cards: tuple[str, ...] = ()
     sm_count: int = 100  # of the flagship card; only ranks tilings
-    half_rate: int = 512  # float16 multiply-adds of one SM in a cycle; only ranks tilings
-    residue_sides: tuple[int, int] = (8192, 4096)  # the least cubes of float64 and of complex128 that int8 serves best
+    # Multiply-adds of one SM in a cycle, which only choose among instructions and tilings.
+    half_rate: int = 512  # float16, on the tensor cores
+    single_rate: int = 64  # float32, without them
+    double_rate: int = 32  # float64, without them
+    double_mma_rate: int = 32  # float64, with its matrix instruction
+    residue_sides: Mapping[str, int] = field(default_factory=dict)  # by type, the least cube that int8 serves best
     features: Collection[str] = FEATURES  # less those that its target lacks
     async_copies: bool = True
     early_launches: bool = False  # whether a kernel may start while the one before it ends
@@ -48,8 +54,9 @@ class GpuArch:
     max_thread_registers: int = 255
 
     def __post_init__(self) -> None:
-        for name in ("instructions", "cards", "residue_sides"):
+        for name in ("instructions", "cards"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
+        object.__setattr__(self, "residue_sides", _checked_sides(self.name, self.residue_sides))
         if not all(isinstance(instruction, MmaInstruction) for instruction in self.instructions):
             raise MmaError(f"The instructions of {self} must be MmaInstruction records: take them from a descriptor.")
         if not re.fullmatch(r"\d+[a-z]?", str(self.target)):
@@ -58,7 +65,7 @@ class GpuArch:
             raise MmaError(f"The features of {self} are {self.features!r}: list some of {', '.join(FEATURES)}.")
         offered = _features_of(str(self.target))
         object.__setattr__(self, "features", tuple(one for one in offered if one in self.features))
-        for name in ("sm_count", "half_rate"):
+        for name in ("sm_count", "half_rate", "single_rate", "double_rate", "double_mma_rate"):
             if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
                 raise MmaError(f"The {name} of {self} is {getattr(self, name)!r}: pass a positive integer.")
         if self.warp_size != WARP:
@@ -100,6 +107,18 @@ class GpuArch:
                 return candidate
         raise MmaError(f"{self} has no {dtype.to_string()} instruction of shape {shape}: use {shapes_of(known)}.")
 
+    def rate(self, instruction: MmaInstruction) -> float:
+        """Its multiply-adds in one SM and cycle. A complex one takes four real ones."""
+        element = component_type(instruction.input_type).bytes
+        real: float
+        if instruction.tensor_cores:
+            real = self.double_mma_rate if element == 8 else 2 * self.half_rate // element
+        elif component_type(instruction.input_type) == dace.float64:
+            real = self.double_rate
+        else:
+            real = self.single_rate // max(1, element // 4)
+        return real / 4 if is_complex(instruction.input_type) else real
+
     def to_json(self) -> str:
         """Ours are saved by name."""
         if self in KNOWN_ARCHS:
@@ -113,6 +132,13 @@ class GpuArch:
         fields = json.loads(text)
         fields["instructions"] = map(instruction_named, fields["instructions"])
         return cls(**fields)
+
+
+def _checked_sides(name: str, sides: Any) -> dict[str, int]:
+    known = [dtype.to_string() for dtype in RESIDUE_TYPES]
+    if not (isinstance(sides, Mapping) and set(sides) <= set(known)):
+        raise MmaError(f"The residue_sides of {name} are {sides!r}: pass a dict with some of {', '.join(known)}.")
+    return {dtype: positive_integer(f"The residue side of {dtype}", side) for dtype, side in sorted(sides.items())}
 
 
 def _features_of(target: str) -> tuple[str, ...]:
@@ -135,43 +161,32 @@ _AMPERE += mma_sync(8, 4, dace.float64)
 _INT4, _FP8 = mma_sync(16, 64, *NIBBLES), mma_sync(16, 32, *FLOAT8)
 _HOPPER = WGMMA + mma_sync(16, 4, dace.float64) + mma_sync(16, 8, dace.float64) + _AMPERE
 _CLUSTERED: dict[str, Any] = {"max_cluster": 8, "early_launches": True}
-_CONSUMER: dict[str, Any] = {"residue_sides": (512, 512)}  # they have next to no float64
+# The sides are estimates from the figures that are published with GEMMul8.
+_DATA_CENTRE_SIDES = {"float32": 8192, "complex64": 3072, "float64": 8192, "complex128": 4096}
+_CONSUMER_SIDES = {"complex64": 2048, "float64": 512, "complex128": 512}
+_CONSUMER: dict[str, Any] = {
+    "single_rate": 128,
+    "double_rate": 2,
+    "double_mma_rate": 2,
+    "residue_sides": _CONSUMER_SIDES,
+}
+_T4: dict[str, Any] = _CONSUMER | {"single_rate": 64, "residue_sides": _CONSUMER_SIDES | {"float32": 4096}}
+_A100: dict[str, Any] = {"half_rate": 1024, "double_mma_rate": 64, "residue_sides": _DATA_CENTRE_SIDES}
+_B200: dict[str, Any] = _A100 | _CLUSTERED | {"single_rate": 128, "double_rate": 64}
+_H100: dict[str, Any] = _B200 | {"half_rate": 2048, "double_mma_rate": 128}
+_B200["residue_sides"] = _DATA_CENTRE_SIDES | {"float32": 4096, "float64": 4096}
+_H100["residue_sides"] = _DATA_CENTRE_SIDES | {"float64": 6144}
+_GA10X_CARDS = "A40 A10 A10G A16 A2 A6000 A5500 A5000 A4500 A4000 A2000 3090 3080 3070 3060 3050 Orin"
 
-SM_80 = _arch(80, _AMPERE + _INT4, 163, 108, "A100 A100X A30 A30X A800 Ampere", half_rate=1024)
-SM_90 = _arch(
-    90,
-    _HOPPER,
-    227,
-    132,
-    "H100 H200 H800 H20 GH200 Hopper",
-    target="90a",
-    half_rate=2048,
-    residue_sides=(6144, 4096),
-    **_CLUSTERED,
-)
+SM_80 = _arch(80, _AMPERE + _INT4, 163, 108, "A100 A100X A30 A30X A800 Ampere", **_A100)
+SM_90 = _arch(90, _HOPPER, 227, 132, "H100 H200 H800 H20 GH200 Hopper", target="90a", **_H100)
 KNOWN_ARCHS = (
-    _arch(75, _TURING, 64, 40, "T4 T4G 2080 2070 2060 Turing", async_copies=False, **_CONSUMER),
+    _arch(75, _TURING, 64, 40, "T4 T4G 2080 2070 2060 Turing", async_copies=False, **_T4),
     SM_80,
-    _arch(
-        86,
-        _AMPERE + _INT4,
-        99,
-        84,
-        "A40 A10 A10G A16 A2 A6000 A5500 A5000 A4500 A4000 A2000 3090 3080 3070 3060 3050 Orin",
-        **_CONSUMER,
-    ),
+    _arch(86, _AMPERE + _INT4, 99, 84, _GA10X_CARDS, **_CONSUMER),
     _arch(89, _AMPERE + _INT4 + _FP8, 99, 142, "L40S L40 L20 L4 L2 4090 4080 4070 4060 4050 Ada", **_CONSUMER),
     SM_90,
-    _arch(
-        100,
-        _AMPERE,
-        227,
-        148,
-        "B200 B100 B300 GB200 GB300 Thor Blackwell",
-        half_rate=1024,
-        residue_sides=(4096, 4096),
-        **_CLUSTERED,
-    ),
+    _arch(100, _AMPERE, 227, 148, "B200 B100 B300 GB200 GB300 Thor Blackwell", **_B200),
     _arch(120, _AMPERE + _FP8, 99, 170, "5090 5080 5070 5060 5050 GB10 Spark PRO", **_CLUSTERED, **_CONSUMER),
 )
 _CAPABILITY_ATTRIBUTES = 75, 76  # cudaDevAttrComputeCapabilityMajor and Minor

@@ -1,10 +1,17 @@
-"""Moduli that fit int8, by which products of integers of 58 bits are exact (Ozaki scheme II)."""
+"""Moduli that fit int8, by which products of long integers are exact (Ozaki scheme II)."""
 
 import functools
 import math
 from dataclasses import dataclass
 
-_LEAST_BITS = 117  # of their product, with which ordinary data errs less than in float64
+import dace
+
+from sdfg_mma.arch.types import component_type, is_complex, significant_bits
+
+RESIDUE_TYPES = dace.float32, dace.complex64, dace.float64, dace.complex128
+_SPARE_BITS = 7  # of the moduli's product, with which ordinary data errs less than in a sum of floats
+# Beyond these sums of squares, or their inverses, a scale or a result might leave the range of the type.
+_MOST_SQUARES = {dace.float32: 2.0**100, dace.float64: 2.0**900}
 
 
 @dataclass(frozen=True)
@@ -14,11 +21,29 @@ class ResidueSystem:
     A root's square is -1, so that planes multiply as complex numbers do. For real numbers it is 0.
     """
 
+    dtype: dace.typeclass  # of the sums
     planes: tuple[tuple[int, int], ...]
 
     @property
     def is_complex(self) -> bool:
-        return bool(self.planes[0][1])
+        return is_complex(self.dtype)
+
+    @property
+    def real_type(self) -> dace.typeclass:
+        return component_type(self.dtype)
+
+    @property
+    def unit_roundoff(self) -> float:
+        return 2.0 ** -significant_bits(self.real_type)
+
+    @property
+    def most_squares(self) -> float:
+        return _MOST_SQUARES[self.real_type]
+
+    @property
+    def limbs(self) -> int:
+        """Of 32 bits, in a sum."""
+        return -(-self.product.bit_length() // 32)
 
     @property
     def product(self) -> int:
@@ -40,14 +65,15 @@ class ResidueSystem:
 
 
 @functools.cache
-def residue_system(*, is_complex: bool) -> ResidueSystem:
+def residue_system(dtype: dace.typeclass) -> ResidueSystem:
     """From 256 down, each modulus that is coprime to those before it, until there are enough."""
     roots = {modulus: [0] for modulus in range(256, 1, -1)}
-    if is_complex:
+    if is_complex(dtype):
         roots = {n: [s for s in range(n) if (s * s + 1) % n == 0][:1] for n in range(255, 2, -2)}
+    enough = 2 ** (2 * significant_bits(dtype) + _SPARE_BITS)
     moduli: list[int] = []
     for modulus in filter(roots.get, roots):
-        if math.prod(moduli) < 2**_LEAST_BITS and math.gcd(modulus, math.prod(moduli)) == 1:
+        if math.prod(moduli) < enough and math.gcd(modulus, math.prod(moduli)) == 1:
             moduli.append(modulus)
-    signs = (1, -1) if is_complex else (1,)
-    return ResidueSystem(tuple((n, sign * roots[n][0] % n) for n in moduli for sign in signs))
+    signs = (1, -1) if is_complex(dtype) else (1,)
+    return ResidueSystem(dtype, tuple((n, sign * roots[n][0] % n) for n in moduli for sign in signs))

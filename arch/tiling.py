@@ -263,8 +263,8 @@ class MmaTiling:
             held += 2 * values * instruction.input_type.bytes
         elif instruction.a:  # wgmma reads a whole K block's while it is under way
             held += self.k_steps * down * instruction.a.values * self.planes[0] * instruction.input_type.bytes
-        by_elements = self.is_staged and not instruction.tensor_cores  # an address for each
-        return held // REGISTER_BYTES + _ADDRESSING_REGISTERS * (3 if by_elements else 1)
+        by_elements = self.is_staged and not instruction.tensor_cores  # many addresses
+        return held // REGISTER_BYTES + _ADDRESSING_REGISTERS * (2 if by_elements else 1)
 
     def _with_planes(self, sizes: tuple[int, int]) -> int:
         return sizes[0] * self.planes[0] + sizes[1] * self.planes[1] * self.factors

@@ -65,7 +65,7 @@ def expand_mma_standalone(
     y, a, b = product.y, product.a, product.b
     if include_c_add:
         product = dataclasses.replace(product, label=product.label.replace("=", "+="), addend=y, beta=sympy.S.One)
-    tiling = direct_tiling(gpu, product) if tiling is None else fitted_tiling(gpu, product, tiling)
+    tiling = direct_tiling(gpu, product, strict=True) if tiling is None else fitted_tiling(gpu, product, tiling)
     multiple = positive_integer("k_block_multiple", k_block_multiple)
     dispatch = plan_dispatch(gpu, product, Variants((tiling,)), ragged=ragged, k_block_multiple=multiple)
     body = host_graph(dispatch, [Provenance(subject=product.label, remarks=[remark_on(gpu, product, tiling)])])

@@ -77,3 +77,15 @@ def test_a_bad_descriptor(change):
 def test_two_instructions_may_not_share_a_name():
     with pytest.raises(MmaError, match="a name of its own"):
         dataclasses.replace(get_arch("sm_80").instruction("float16"), threads=64)
+
+
+@pytest.mark.parametrize("arch", KNOWN_ARCHS[1:], ids=str)
+def test_each_gpu_gets_its_fastest_way_and_the_report_tells_the_truth(arch):
+    def entry(dtype, **options):
+        return sdfg_mma.optimize(product_graph(types=[dtype] * 3, shapes=[(256, 256)] * 3)[0], arch, **options)[0]
+
+    has_few = arch.name in ("sm_86", "sm_89", "sm_120")
+    for dtype in ("float32", "complex64"):
+        assert entry(dtype).tensor_cores != has_few == ("plain multiply-adds are faster" in entry(dtype).reason)
+    assert entry("float32", strict=True).tensor_cores and entry("float32", precision="fast").tensor_cores
+    assert ("next to no units for float64" in entry("float64").reason) == has_few

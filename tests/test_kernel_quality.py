@@ -130,3 +130,19 @@ def test_a_result_that_tma_cannot_store_is_written_in_runs():
     run(A=a, B=b, Y=y)
     assert (y == 64).all() and our_kernels(run) == ["warp_specialized"] and executed(run, "st.global")
     assert 32 * run.counters.global_sectors - run.counters.global_bytes_read <= 1.51 * y.nbytes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "majors"), [*(("float32", one) for one in ("RR", "RC", "CR", "CC")), ("complex64", "RR")]
+)
+def test_plain_multiply_adds_are_most_of_their_loop_and_meet_no_bank_conflict(dtype, majors):
+    run = default_product("sm_89", dtype, majors)
+    (rows, columns), element = run.report[0].tiling.block_shape, np.dtype(dtype)
+    shapes = zip(((rows, 64), (64, columns), (rows, columns)), majors + "R", strict=True)
+    a, b, y = (on_sectors(shape, element, major) for shape, major in shapes)
+    run(A=a, B=b, Y=y)
+    assert (y == 64).all() and our_kernels(run) == ["pipelined"] and run.counters.bank_conflicts == 0
+    loop = loops_with("FFMA", next(one for one in run.kernels if "pipelined" in one.name).sass)[0]
+    print(run.report[0].tiling, len(loop), sum("FFMA" in instruction for instruction in loop))
+    assert sum("FFMA" in instruction for instruction in loop) >= 0.78 * len(loop)
+    assert all((one.spill_bytes, one.stack_bytes) == (0, 0) for one in run.kernels)

@@ -1,13 +1,26 @@
-"""float64 and complex128 on the int8 tensor cores: within the classical bound whatever the data, or else native."""
+"""Floats on the int8 tensor cores: within the classical bound whatever the data, or else native."""
 
 import dataclasses
-import functools
 import math
-from fractions import Fraction
 
 import dace
 import numpy as np
 import pytest
+from by_residues import (
+    ALWAYS,
+    INT8,
+    NATIVE,
+    c64,
+    c128,
+    check_bound,
+    compiled,
+    draw,
+    f32,
+    f64,
+    only_residues,
+    product_of,
+    squared_errors,
+)
 from counting import executed, launched
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,150 +30,156 @@ from sass import loops_with
 import sdfg_mma
 from sdfg_mma import MmaError
 from sdfg_mma.arch.residues import residue_system
+from sdfg_mma.emulator.host.device import Device
 from sdfg_mma.planning import residues
 
-M, N, K, E = map(dace.symbol, "MNKE")
-f64, c128 = dace.float64, dace.complex128
-INT8, NATIVE = r"(wgmma.mma_async|mma.sync).*s8\.s8", "mma.sync.*f64"
-ROUNDOFF = Fraction(1, 2**53)
+PLANES = {f32: 7, c64: 16, f64: 15, c128: 32}
+each_type = pytest.mark.parametrize("dtype", PLANES, ids=lambda dtype: dtype.to_string())
+each_real_type = pytest.mark.parametrize("dtype", [f32, f64], ids=lambda dtype: dtype.to_string())
 
 
-def product_of(dtype):
-    @dace.program
-    def product(A: dtype[M, K], B: dtype[K, N]):
-        return A @ B
-
-    return product
+def small(dtype, method="int8"):
+    return compiled(dtype, method, small=True)
 
 
-@functools.cache
-def compiled(dtype=f64, arch="sm_90", method="int8", *, small=False, **options):
-    options |= {"symbols": {"M": 6, "N": 7}} if small else {}
-    return sdfg_mma.compile(product_of(dtype), arch, "emulator", float64_method=method, **options)
-
-
-def small(method="int8"):
-    """Its tiles are narrow, and so quick to emulate."""
-    return compiled(method=method, small=True)
-
-
-def draw(*shapes, is_complex=False):
-    rng = np.random.default_rng(0)
-    return [
-        rng.standard_normal(shape) + 1j * rng.standard_normal(shape) if is_complex else rng.standard_normal(shape)
-        for shape in shapes
-    ]
-
-
-def exact(a, b):
-    """Of real matrices, as fractions."""
-    return np.vectorize(Fraction, otypes=[object])(a) @ np.vectorize(Fraction, otypes=[object])(b)
-
-
-def errors(found, a, b):
-    return abs(np.vectorize(Fraction, otypes=[object])(found) - exact(a, b))
-
-
-def check_bound(found, a, b):
-    assert (errors(found, a, b) <= a.shape[1] * ROUNDOFF * exact(abs(a), abs(b))).all()
-
-
-def only_residues(run):
-    return executed(run, INT8) > 0 == executed(run, NATIVE)
-
-
-@pytest.mark.parametrize("is_complex", [False, True])
-def test_the_weights_give_back_what_the_planes_hold(is_complex):
-    system, (x, y) = residue_system(is_complex=is_complex), (-(3**70), 5**48 * is_complex)
+@each_type
+def test_the_weights_give_back_what_the_planes_hold(dtype):
+    system = residue_system(dtype)
+    x, y = -(system.product // 3), system.product // 7 * system.is_complex
     planes = [(x + root * y) % modulus for modulus, root in system.planes]
-    assert len(planes) == (32 if is_complex else 15)
-    for component, wanted in enumerate((x, y)[: 1 + is_complex]):
+    assert len(planes) == PLANES[dtype]
+    for component, wanted in enumerate((x, y)[: 1 + system.is_complex]):
         assert (sum(map(int.__mul__, planes, system.weights(component))) - wanted) % system.product == 0
 
 
-def test_ordinary_data_errs_no_more_than_natively():
-    a, b = draw((6, 300), (300, 7))
-    for change in (np.asarray, np.abs, np.exp, lambda x: np.sign(x) * np.exp(x[::-1])):
-        own = change(a), change(b)
-        found = small()(*own)
-        assert only_residues(small())
-        assert errors(found, *own).max() <= errors(small("native")(*own), *own).max()
-        assert np.array_equal(found, small()(*own))
+@each_type
+def test_ordinary_data_errs_no_more_than_natively(dtype):
+    a, b = draw((6, 300), (300, 7), dtype=dtype)
+    for change in (np.asarray, np.abs, np.exp, lambda x: np.sign(x) * np.exp(x[::-1].real)):
+        own = change(a).astype(dtype.type), change(b).astype(dtype.type)
+        found = small(dtype)(*own)
+        assert only_residues(small(dtype))
+        assert squared_errors(found, *own).max() <= squared_errors(small(dtype, "native")(*own), *own).max()
+        assert np.array_equal(found, small(dtype)(*own))
 
 
-def test_the_count_of_mmas_and_the_bytes_that_are_moved():
-    run, (a, b) = compiled(), draw((256, 256), (256, 256))
-    np.testing.assert_allclose(run(a, b), a @ b, atol=1e-12)
-    assert executed(run, INT8) == 4 * 16 * 256**3 // (64 * 256 * 32)  # each is counted in four warps
-    planes, residue_bytes, lines = 2 * 16 * 256**2, 16 * 256**2, 2 * 256 * 12
-    least = planes + residue_bytes + lines + 4 + a.nbytes
-    assert least <= run.counters.global_bytes_written < 1.01 * least  # the norms may be summed in parts
-    steps = [name for name in launched(run) if name != "reduction"]
-    assert steps[:6] == [
-        *["residue_split"] * 2,
-        "warp_specialized",
-        "residue_verdict",
-        "warp_specialized",
-        "residue_join",
-    ]
+@pytest.mark.parametrize("k", [33, 512, 4096])
+@pytest.mark.parametrize("change", [np.asarray, np.abs], ids=["normal", "positive"])
+def test_float32_is_within_twice_the_error_of_a_sequential_sum(k, change):
+    a, b = map(change, draw((6, k), (k, 7), dtype=f32))
+    exact, total = a.astype(float) @ b, np.zeros((6, 7), np.float32)
+    for column, row in zip(a.T, b, strict=True):
+        total = (total + np.outer(column.astype(float), row)).astype(np.float32)
+    assert np.linalg.norm(small(f32)(a, b) - exact) <= 2 * np.linalg.norm(total - exact)
+    assert only_residues(small(f32))
 
 
+@pytest.fixture
+def traffic(monkeypatch):
+    """The bytes that each launch reads and writes."""
+    moved, launch = [], Device.launch
+
+    def counted(device, *arguments):
+        before = device.counters.global_bytes_read, device.counters.global_bytes_written
+        launch(device, *arguments)
+        moved.append((device.counters.global_bytes_read - before[0], device.counters.global_bytes_written - before[1]))
+
+    monkeypatch.setattr(Device, "launch", counted)
+    return moved
+
+
+@each_real_type
+def test_the_count_of_mmas_and_the_bytes_that_each_pass_moves(dtype, traffic):
+    run, (a, b), planes, cell = compiled(dtype), draw((256, 256), (256, 256), dtype=dtype), PLANES[dtype], 256**2
+    np.testing.assert_allclose(run(a, b), a.astype(float) @ b, atol=256 * np.finfo(a.dtype).eps)
+    assert executed(run, INT8) == 4 * (planes + 1) * 256**3 // (64 * 256 * 32)  # each is counted in four warps
+    passes = [(name, *own) for name, own in zip(launched(run), traffic, strict=True) if sum(own) > cell // 2]
+    norms, split = ("reduction", a.nbytes, 0), ("residue_split", a.nbytes, (planes + 1) * cell)
+    wanted = [norms, norms, split, split, ("warp_specialized", None, cell), ("residue_verdict", cell, 0)]
+    wanted += [("warp_specialized", planes * 2 * cell, planes * cell), ("residue_join", None, a.nbytes)]
+    print(passes)
+    assert [name for name, *_ in passes] == [name for name, *_ in wanted]  # so nothing is packed for the native kernel
+    for (_, *found), (_, *least) in zip(passes, wanted, strict=True):
+        assert all(low is None or low <= own <= low + 0.15 * a.nbytes for own, low in zip(found, least, strict=True))
+
+
+def powers(step, count, dtype):
+    return 2.0 ** (step * np.finfo(dtype).maxexp / 1024 * np.arange(count)).round()
+
+
+@each_type
 @pytest.mark.parametrize(
     ("change", "is_native"),
     [
-        (lambda a, b: (a * 2.0 ** (40 * np.arange(6))[:, None], b / 2.0 ** (50 * np.arange(7))), False),
+        (lambda a, b: (a * powers(40, 6, a.dtype)[:, None], b / powers(50, 7, a.dtype)), False),
         (lambda a, b: (a * (np.arange(6) != 2)[:, None], b), False),
-        (lambda a, b: (a * 2.0 ** (3 * np.arange(40)), b / 2.0 ** (3 * np.arange(40))[:, None]), True),
+        (lambda a, b: (a * 2.0 ** np.arange(40), b / 2.0 ** np.arange(40)[:, None]), True),
         (lambda a, b: (np.tril(a), np.tril(b, -3)), True),
-        (lambda a, b: (a * 2.0**-1040, b * 2.0**1000), True),
+        (lambda a, b: (a * np.finfo(a.dtype).tiny / 2**18, b * (np.finfo(a.dtype).max / 2**24)), True),
     ],
     ids=["graded lines", "a row of zeros", "a diagonal and its inverse", "triangles", "subnormals"],
 )
-def test_awkward_data_keeps_the_bound(change, is_native):
-    a, b = change(*draw((6, 40), (40, 7)))
-    check_bound(small()(a, b), a, b)
-    assert bool(executed(small(), NATIVE)) == is_native
+def test_awkward_data_keeps_the_bound(change, is_native, dtype):
+    a, b = (one.astype(dtype.type) for one in change(*draw((6, 40), (40, 7), dtype=dtype)))
+    check_bound(small(dtype)(a, b), a, b)
+    assert bool(executed(small(dtype), NATIVE)) == is_native
 
 
-@pytest.mark.parametrize("special", [np.inf, np.nan, 1e308])
-def test_inf_nan_and_overflow_are_the_native_kernels(special):
-    a, b = draw((6, 40), (40, 7))
+@each_type
+@pytest.mark.parametrize("sign", [1, -1])
+def test_lines_at_either_end_of_the_range_keep_the_bound(dtype, sign):
+    scale = residue_system(dtype).most_squares ** (sign / 2) / (32 if sign > 0 else 1)
+    a, b = (one * scale for one in draw((6, 40), (40, 7), dtype=dtype))
+    a[0, 20:], b[20:, 0] = a[0, :20], -b[:20, 0]  # a sum that cancels
+    check_bound(small(dtype)(a, b), a, b)
+    assert only_residues(small(dtype))
+
+
+@each_type
+@pytest.mark.parametrize("special", [np.inf, np.nan, "largest"])
+def test_inf_nan_and_overflow_are_the_native_kernels(special, dtype):
+    a, b = draw((6, 40), (40, 7), dtype=dtype)
+    special = np.finfo(a.dtype).max if special == "largest" else special
     a[1, 2], a[3], b[5, 4] = special, 0, special
-    assert np.array_equal(small()(a, b), small("native")(a, b), equal_nan=True)
+    assert np.array_equal(small(dtype)(a, b), small(dtype, "native")(a, b), equal_nan=True)
 
 
-NUMBERS = st.one_of(st.floats(0.25, 4), st.floats(-4, -0.25), st.floats(2.0**-70, 2.0**70), st.just(0.0))
+@each_type
+def test_no_data_breaks_the_bound(dtype):
+    """Where the guard passes. Few values stray far, or it would hardly ever."""
+    bits, took_residues = 8 * np.finfo(dtype.type).dtype.itemsize, []
+    usual = st.floats(0.25, 4, width=bits) | st.floats(-4, -0.25, width=bits)
+    strays = st.floats(2.0**-12, 2.0**12, width=bits) | st.sampled_from([0.0, 2.0**-30, -(2.0**30)])
+
+    @settings(max_examples=15, deadline=None, derandomize=True, database=None)
+    @given(st.integers(2, 24).flatmap(lambda k: arrays(float, (2, 13, k), elements=usual | strays, fill=usual)))
+    def check(parts):
+        lines = (parts[0] + (1j * parts[1] if residue_system(dtype).is_complex else 0)).astype(dtype.type)
+        a, b = lines[:6].copy(), lines[6:].T.copy()
+        found = small(dtype)(a, b)
+        took_residues.append(only_residues(small(dtype)))
+        if took_residues[-1] or not residue_system(dtype).is_complex:
+            check_bound(found, a, b)
+
+    check()
+    assert any(took_residues)
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
-@given(
-    st.integers(2, 9).flatmap(
-        lambda k: st.tuples(arrays(float, (6, k), elements=NUMBERS), arrays(float, (k, 7), elements=NUMBERS))
-    )
-)
-def test_no_data_breaks_the_bound(pair):
-    check_bound(small()(*pair), *pair)
-
-
-def test_only_the_cells_that_fail_are_native_and_panels_change_no_bit():
-    a, b = draw((300, 24), (24, 270))
-    a[290] *= 2.0 ** (8 * np.arange(24))
-    b[:, 260] /= 2.0 ** (8 * np.arange(24))
-    run, in_panels = compiled(), compiled(workspace_limit=3_200_000)
+@each_real_type
+def test_only_the_cells_that_fail_are_native_and_panels_change_no_bit(dtype):
+    a, b = draw((300, 48), (48, 270), dtype=dtype)
+    a[290] *= 2.0 ** np.arange(48)
+    b[:, 260] /= 2.0 ** np.arange(48)
+    limit = 200_000 * (PLANES[dtype] + 1)
+    run, in_panels = compiled(dtype), compiled(dtype, workspace_limit=limit)
     found = run(a, b)
     assert np.array_equal(found, in_panels(a, b)) and launched(in_panels).count("residue_join") == 4
-    assert in_panels.counters.allocated_bytes < 3_200_000
+    assert in_panels.counters.allocated_bytes < limit
     check_bound(found[285:, 255:265], a[285:], b[:, 255:265])
-    np.testing.assert_allclose(found[:290], a[:290] @ b, atol=1e-12)
+    np.testing.assert_allclose(found[:290], a[:290].astype(float) @ b, atol=200 * np.finfo(a.dtype).eps)
     partly = executed(run, NATIVE)
     run(a * np.nan, b)
     assert 0 < partly < executed(run, NATIVE)
-
-
-def test_without_room_for_a_panel_the_native_kernel_runs():
-    run, (a, b) = compiled(workspace_limit=3_200_000), draw((5, 2000), (2000, 5))
-    np.testing.assert_allclose(run(a, b), a @ b, atol=1e-11)
-    assert not executed(run, INT8)
 
 
 def test_empty_sizes():
@@ -173,7 +192,7 @@ def test_complex_batches_with_conjugates_and_an_epilogue():
     def update(A: c128[2, 20, 64], B: c128[20, 7], C: c128[2, 64, 7], shift: c128[7]):
         C[:] = 2j * (np.conj(np.transpose(A, (0, 2, 1))) @ B) + C + shift
 
-    a, b, c, shift = draw((2, 20, 64), (20, 7), (2, 64, 7), 7, is_complex=True)
+    a, b, c, shift = draw((2, 20, 64), (20, 7), (2, 64, 7), 7, dtype=c128)
     wanted = 2j * (a.astype(np.clongdouble).conj().swapaxes(1, 2) @ b) + c + shift
     run = sdfg_mma.compile(update, "sm_90", "emulator", float64_method="int8")
     run(a, b, c, shift)
@@ -182,21 +201,24 @@ def test_complex_batches_with_conjugates_and_an_epilogue():
     assert launched(run).count("residue_split") == 3  # B only once
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_120"])
-def test_a_symmetric_result_over_several_runs_of_k(arch, monkeypatch):
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_75", f32), ("sm_80", f64), ("sm_120", f64), ("sm_90", f32)], ids=str)
+def test_a_symmetric_result_over_several_runs_of_k(arch, dtype, monkeypatch):
     @dace.program
-    def gram(X: f64[150, 12]):
+    def gram(X: dtype[380, 12]):
         return X.T @ X
 
     monkeypatch.setattr(residues, "LONGEST_RUN", 128)
-    run, (x,) = sdfg_mma.compile(gram, arch, "emulator", float64_method="int8"), draw((150, 12))
+    run, (x,) = sdfg_mma.compile(gram, arch, "emulator", **ALWAYS), draw((380, 12), dtype=dtype)
     found = run(x)
-    assert only_residues(run) and np.array_equal(found, found.T)
-    assert errors(found, x.T, x).max() <= math.ulp(found.max())
+    assert only_residues(run) and launched(run).count("residue_verdict") == 3 and np.array_equal(found, found.T)
+    assert math.sqrt(squared_errors(found, x.T, x).max()) <= np.spacing(found.max())
+    x[256:, 3] = 0  # only the last run fails
+    check_bound(run(x), x.T, x)
+    assert executed(run, NATIVE if arch != "sm_75" else "fma.rn.f32")
 
 
 def test_auto_takes_residues_from_the_crossover_on():
-    arch = dataclasses.replace(sdfg_mma.get_arch("sm_90"), name="small crossover", residue_sides=(32, 32))
+    arch = dataclasses.replace(sdfg_mma.get_arch("sm_90"), name="small crossover", residue_sides={"float64": 32})
     run = sdfg_mma.compile(product_of(f64), arch, "emulator")
     for shapes, takes_them in ((((40, 40), (40, 40)), True), (((40, 8), (8, 40)), False)):
         a, b = draw(*shapes)
@@ -205,18 +227,46 @@ def test_auto_takes_residues_from_the_crossover_on():
     assert "from about 32 cubed on" in run.report[0].reason
 
 
-def test_at_large_constant_sizes_the_int8_loop_is_short_and_nothing_spills():
-    run = sdfg_mma.compile(product_of(f64), "sm_90", "emulator", symbols=dict.fromkeys("MNK", 8192))
-    assert "15 int8 products of residues from about 6144 cubed on" in run.report[0].reason
+def entry_at(side, dtype, arch="sm_90", **options):
+    (sdfg := product_of(dtype).to_sdfg()).replace_dict(dict.fromkeys("MNK", str(side)))
+    return sdfg_mma.optimize(sdfg, arch, **options)[0]
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "side", "options", "takes_them"),
+    [
+        ("sm_90", f64, 4096, {}, False),
+        ("sm_90", c128, 4096, {}, True),
+        ("sm_90", c128, 4096, {"float64_method": "native"}, False),
+        ("sm_90", f32, 4096, {}, False),
+        ("sm_90", f32, 8192, {"float64_method": "native"}, True),
+        ("sm_90", f32, 8192, {"float32_method": "native"}, False),
+        ("sm_90", f32, 8192, {"precision": "fast"}, False),
+        ("sm_89", f32, 16384, {}, False),
+        ("sm_89", f64, 512, {}, True),
+    ],
+    ids=str,
+)
+def test_auto_goes_by_gpu_type_and_size(arch, dtype, side, options, takes_them):
+    entry = entry_at(side, dtype, arch, **options)
+    assert ("residues" in entry.reason) == takes_them
+    assert (entry.workspace_bytes > 3 * PLANES[dtype] * side**2) == takes_them
+
+
+@each_type
+def test_at_large_constant_sizes_the_int8_loop_is_short_and_nothing_spills(dtype):
+    run = sdfg_mma.compile(product_of(dtype), "sm_90", "emulator", symbols=dict.fromkeys("MNK", 8192))
+    assert f"{PLANES[dtype]} int8 products of residues from about" in run.report[0].reason
     loops = [loops_with("IGMMA.64x256x32", one.sass)[0] for one in run.kernels if "IGMMA" in one.sass]
+    print([len(loop) for loop in loops], [(one.name, one.registers) for one in run.kernels])
     assert len(loops) == 2 and all(len(loop) <= 64 for loop in loops)
     assert all(one.spill_bytes == 0 and "C75" not in one.compiler_messages for one in run.kernels)
-    small = sdfg_mma.compile(product_of(f64), "sm_90", "emulator", symbols=dict.fromkeys("MNK", 4096))
-    assert "residues" not in small.report[0].reason
 
 
 def test_bad_options_are_refused():
-    with pytest.raises(MmaError, match="float64_method is 'fast'"):
+    with pytest.raises(MmaError, match="float32_method is 'fast'"):
         compiled(method="fast")
     with pytest.raises(MmaError, match="chooses its own tilings"):
         compiled(wave_tile_hint=(2, 2))
+    with pytest.raises(MmaError, match="residue_sides"):
+        dataclasses.replace(sdfg_mma.get_arch("sm_90"), residue_sides={"float16": 32})

@@ -1,11 +1,14 @@
 """`tune` on the emulator, with a made-up clock: what it tries, checks and stores, and what `compile` makes of that."""
 
+import dataclasses
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import dace
 import numpy as np
 import pytest
+from by_residues import draw, only_residues, product_of
 
 import sdfg_mma
 from cases.graphs import product_graph
@@ -15,6 +18,7 @@ from sdfg_mma import MmaError, MmaTiling, get_arch
 from sdfg_mma.arch.types import as_dtype
 from sdfg_mma.passes.options import Options
 from sdfg_mma.passes.pipeline import expand_for_call
+from sdfg_mma.planning.winners import Winner
 from sdfg_mma.runtime import tuning
 from sdfg_mma.runtime.emulated_device import EmulatedDevice
 from sdfg_mma.runtime.samples import Problem, Samples
@@ -57,12 +61,15 @@ def test_the_fastest_candidate_is_stored(tuning_file, capsys):
     (tuned,) = tune(arguments=arguments)
     assert list(tuned.seconds) == [*modelled, tuned.winner] and "stored" in str(tuned).splitlines()[2]
     assert "2/2" in capsys.readouterr().err and (arguments["C"] == before).all()
-    assert load_winners("emulator", SM_90) == {KEY: tuned.winner} and json.loads(tuning_file.read_text())["format"] == 1
+    assert (
+        load_winners("emulator", SM_90) == {KEY: Winner(tuned.winner)}
+        and json.loads(tuning_file.read_text())["format"] == 1
+    )
     assert tilings_under(constant_graph()) == (tuned.winner,)
 
 
 def test_compile_takes_a_winner_in_its_size_class_alone():
-    store_winners("emulator", {KEY: UNUSUAL})
+    store_winners("emulator", {KEY: Winner(UNUSUAL)})
     run = sdfg_mma.compile(PROGRAMS["mm"], arch="sm_90", device="emulator")
     for change, wins in (({}, True), ({"M": 128}, True), ({"M": 129}, False), ({"M": 64}, False), ({"K": 72}, False)):
         check_program(run, "mm", SIZES | change)
@@ -71,7 +78,7 @@ def test_compile_takes_a_winner_in_its_size_class_alone():
 
 
 def test_a_winner_is_for_its_own_card_types_layout_and_sizes():
-    store_winners("emulator", {KEY: UNUSUAL})
+    store_winners("emulator", {KEY: Winner(UNUSUAL)})
     assert tilings_under(constant_graph()) == (UNUSUAL,)
     transposed = constant_graph()
     transposed.arrays["B"].strides = (1, 40)
@@ -130,13 +137,13 @@ def test_a_damaged_file_gives_a_warning_and_is_kept(content, tuning_file):
         assert not load_winners("emulator", SM_90)
     assert tuning_file.read_bytes() == content
     with pytest.warns(UserWarning, match="is kept as"):
-        store_winners("emulator", {KEY: UNUSUAL})
+        store_winners("emulator", {KEY: Winner(UNUSUAL)})
     assert [kept.read_bytes() for kept in tuning_file.parent.glob("*.damaged-*")] == [content]
-    assert load_winners("emulator", SM_90) == {KEY: UNUSUAL}
+    assert load_winners("emulator", SM_90) == {KEY: Winner(UNUSUAL)}
 
 
 def test_compile_works_beside_a_damaged_entry(tuning_file):
-    store_winners("emulator", {KEY: UNUSUAL})
+    store_winners("emulator", {KEY: Winner(UNUSUAL)})
     tuning_file.write_text(damaged := tuning_file.read_text().replace("m64n64k16", "m64n65k16"))
     with pytest.warns(UserWarning, match="damaged entry"):
         check_program(sdfg_mma.compile(PROGRAMS["mm"], arch="sm_90", device="emulator"), "mm", SIZES)
@@ -165,8 +172,8 @@ def test_a_file_of_format_1_still_opens(tuning_file):
 def test_writers_lose_nothing_of_each_other_and_a_failed_one_nothing_at_all(tuning_file, monkeypatch):
     cards = [f"card {number}" for number in range(6)]
     with ThreadPoolExecutor(len(cards)) as pool:
-        list(pool.map(lambda card: store_winners(card, {KEY: UNUSUAL}), cards))
-    assert all(load_winners(card, SM_90) == {KEY: UNUSUAL} for card in cards)
+        list(pool.map(lambda card: store_winners(card, {KEY: Winner(UNUSUAL)}), cards))
+    assert all(load_winners(card, SM_90) == {KEY: Winner(UNUSUAL)} for card in cards)
 
     def full_disk(descriptor):
         raise OSError("no space left")
@@ -174,7 +181,7 @@ def test_writers_lose_nothing_of_each_other_and_a_failed_one_nothing_at_all(tuni
     before = tuning_file.read_bytes()
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(MmaError, match="no space left"):
-        store_winners("emulator", {KEY: UNUSUAL})
+        store_winners("emulator", {KEY: Winner(UNUSUAL)})
     assert tuning_file.read_bytes() == before
 
 
@@ -190,3 +197,21 @@ def test_only_a_plain_file_is_replaced(tuning_file):
     with pytest.raises(MmaError, match="no plain file"):
         check_writable()
     assert tuning_file.is_fifo()
+
+
+@pytest.mark.parametrize("residues_win", [True, False])
+def test_residues_are_timed_too_and_auto_follows_the_verdict(residues_win, tuning_file):
+    def clock(contenders):
+        return {name: [1e-3 if isinstance(name, str) == residues_win else 2e-3] for name in contenders}
+
+    arch = dataclasses.replace(SM_90, name="small crossover", residue_sides={"float64": 64 if residues_win else 16})
+    program, (a, b) = product_of(dace.float64), draw((24, 24), (24, 24))
+    (tuned,) = tuning.Tuner(arch, "emulator", clock).tune(program, (a, b), {}, "full", 1)
+    assert tuned.takes_residues is residues_win is json.loads(tuning_file.read_text())["winners"][0]["residues"]
+    assert str(tuned).splitlines()[-1].startswith("residues in int8")
+    run = sdfg_mma.compile(program, arch, "emulator")
+    assert "up to 32 x 32 x 32, 1 times, as measured" in run.report[0].reason
+    for side, is_measured in ((24, True), (40, False)):
+        a, b = draw((side, side), (side, side))
+        np.testing.assert_allclose(run(a, b), a @ b, atol=1e-13)
+        assert only_residues(run) == (residues_win == is_measured)

@@ -1,5 +1,6 @@
 """cuBLAS on CuPy arrays. Halves accumulate in float32."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,18 +10,34 @@ _TYPES = {"float32": 0, "float64": 1, "float16": 2, "int8": 3, "int32": 10, "bfl
 _TYPES |= {"complex64": 4, "complex128": 5}
 _COMPUTE_TYPES = {"float32": 68, "float64": 70, "int32": 72, "tf32": 77}
 _DEFAULT_ALGORITHM = -1
+_EMULATION_MODES = {"float32": 4, "complex64": 4, "float64": 8, "complex128": 8}  # cublasMath_t: BF16x9, fixed point
 _NO_REDUCED_PRECISION_REDUCTION = 16  # or a split K might be added up in the result's type
 
 
-def prepare(a: Any, b: Any, y: Any, precision: str = "full") -> Callable[[], Any]:
+@functools.cache
+def emulating_handle(dtype: np.dtype) -> int | None:
+    """One that may emulate this type on narrower tensor cores; None if this version of cuBLAS cannot."""
+    from cupy_backends.cuda.libs import cublas
+
+    if (mode := _EMULATION_MODES.get(dtype.name)) is None:
+        return None
+    try:
+        cublas.setMathMode(handle := cublas.create(), mode)
+    except cublas.CUBLASError:
+        return None
+    return handle
+
+
+def prepare(a: Any, b: Any, y: Any, precision: str = "full", handle: int | None = None) -> Callable[[], Any]:
     """y = a @ b for a row-major y, which to cuBLAS is y.T = b.T @ a.T."""
     import cupy
     from cupy_backends.cuda.libs import cublas
 
     if a.dtype.name not in _TYPES:
         return _prepare_float8(a, b, y)
-    (m, k), n, handle = a.shape, b.shape[1], cupy.cuda.Device().cublas_handle
-    cublas.setMathMode(handle, _NO_REDUCED_PRECISION_REDUCTION)
+    (m, k), n = a.shape, b.shape[1]
+    if handle is None:
+        cublas.setMathMode(handle := cupy.cuda.Device().cublas_handle, _NO_REDUCED_PRECISION_REDUCTION)
     factors = np.array([1, 0], y.dtype if y.itemsize >= 4 else np.float32)
     compute = _COMPUTE_TYPES["tf32" if precision == "fast" else factors.real.dtype.name]
     transposes = [int(not operand.flags.c_contiguous) for operand in (b, a)]

@@ -17,7 +17,9 @@ _COLUMNS = {
     "TFLOP/s": "ours_tflops",
     "cuBLAS, us": "cublas_us",
     "over cuBLAS": "speed_over_cublas",
+    "over its emulation": "speed_over_emulated",
     "over Triton": "speed_over_triton",
+    "over our native kernel": "speed_over_native",
     "spread": "spread",
     "host, us": "host_us",
     "wrong result": "wrong",
@@ -25,7 +27,7 @@ _COLUMNS = {
 _YARDSTICKS = {"bandwidth_over_copy": " of a copy's bandwidth", "speed_over_bare": " of the bare product"}
 _YARDSTICKS |= {"speed_over_cupy": " of CuPy", "speed_over_dace": " of stock DaCe", "speed_over_torch": " of torch"}
 _YARDSTICKS |= {"speed_over_best": " of the better of CuPy and DaCe", "speed_over_float16": " of the float16 product"}
-_YARDSTICKS |= {"speed_over_cudnn": " of cuDNN"}
+_YARDSTICKS |= {"speed_over_cudnn": " of cuDNN", "speed_over_native": " of our native kernel"}
 _PROGRAM_COLUMNS = {
     "program": "name",
     "sizes": "sizes",

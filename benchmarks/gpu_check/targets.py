@@ -59,12 +59,12 @@ VARIANTS = {
 } | {
     "bf16_RR_sm_80": Variant("bf16", "RR", (Group("mma.sync", _CUBE),), "sm_80"),
     "f64_RR": Variant("f64", "RR", _cubes("float64", 1.0, 1.2, 1.4)),
-    "f32_RR": Variant("f32", "RR", (Group("float32", _CUBE, 2.0),)),
+    "f32_RR": Variant("f32", "RR", _cubes("float32", 2.3, 2.7, 3.0)),
     "tf32_RC": Variant("f32", "RC", (Group("TF32", _CUBE, 0.95),), precision="fast"),
     "int8_RC": Variant("int8", "RC", (Group("int8", _CUBE, 0.95),), result="int32"),
     "fp8_RC": Variant("e4m3", "RC", (Group("fp8", _CUBE, 0.95),), result="bf16", precision="fast"),
     "c128_RR": Variant("complex128", "RR", _cubes("complex128", 1.8, 2.1, 2.3)),
-    "c64_RR": Variant("complex64", "RR", (Group("complex64", _CUBE, 1.5),)),
+    "c64_RR": Variant("complex64", "RR", _cubes("complex64", 2.5, 3.2, 3.8)),
     "f32_matrix_vector": Variant("f32", "RR", (_MATRIX_VECTOR,), constant="N"),
     "f32_vector_matrix": Variant("f32", "RR", (_VECTOR_MATRIX,), constant="M"),
 }
@@ -97,6 +97,8 @@ SMALL_TENSORS = Group("chains of small tensors", (), 0.8, 0.8, figure="bandwidth
 NEST = Group("nest of loops", (), 1.0, figure="speed_over_bare")
 ATTENTION = Group("attention", (), 1.0, 0.9, figure="speed_over_best")
 CAPPED = Group("attention with a soft cap and a bias", (), 1.3, figure="speed_over_flex")
+AUTO = Group("around the residues' crossover", (), 0.97, 0.97, figure="speed_over_native")
+UNGUARDED = Group("data that fails the residues' guard", (), 0.8, 0.8, figure="speed_over_native")
 GROUPS = [*dict.fromkeys(group for variant in VARIANTS.values() for group in variant.groups)]
 GROUPS += [*LAYER, *CHAINS, *GROUPED, TRMM, SYMV, *PROGRAMS, QUANTIZED, LONE]
-GROUPS += [CONVOLUTION, CONTRACTION, *GRAM, SMALL_TENSORS, NEST, ATTENTION, CAPPED]
+GROUPS += [CONVOLUTION, CONTRACTION, *GRAM, SMALL_TENSORS, NEST, ATTENTION, CAPPED, AUTO, UNGUARDED]

@@ -15,9 +15,9 @@ from sdfg_mma.runtime.clock import Calls, interleaved
 from sdfg_mma.runtime.samples import Samples
 
 
-def compile_variant(variant: Variant, device: str) -> Any:
+def compile_variant(variant: Variant, device: str, **options: Any) -> Any:
     graph = variant.problem(variant.groups[0].shapes[0]).graph(variant.constant)
-    return compile_whole(graph, device, variant.arch, precision=variant.precision)
+    return compile_whole(graph, device, variant.arch, precision=variant.precision, **options)
 
 
 def time_variant(variant: Variant) -> Iterator[dict[str, Any]]:
@@ -70,6 +70,8 @@ def _contenders(variant: Variant, run: Any, samples: Samples) -> dict[str, Calls
         "ours": [run.prepare(**operands) for operands in samples.sets],
         "cublas": [cublas.prepare(*operands.values(), variant.precision) for operands in samples.sets],
     }
+    if variant.precision == "full" and (handle := cublas.emulating_handle(samples.sets[0]["A"].dtype)):
+        contenders["emulated"] = [cublas.prepare(*operands.values(), handle=handle) for operands in samples.sets]
     if variant.dtype in ("bf16", "f16") and importlib.util.find_spec("triton") and has_torch_for_gpus():
         from benchmarks.gpu_check import triton_product
 

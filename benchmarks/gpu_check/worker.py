@@ -16,6 +16,7 @@ from benchmarks.gpu_check import (
     guests,
     programs,
     recording,
+    residues,
     spellings,
     sweep,
     timing,
@@ -25,7 +26,9 @@ from benchmarks.gpu_check.targets import VARIANTS
 
 MARK, RECORDED, SWEPT = "RESULT ", "recorded_", "swept_"
 COMPARISONS = {
-    name: module for module in (fusion, programs, groups, triangles, spellings, attention) for name in module.NAMES
+    name: module
+    for module in (fusion, programs, groups, triangles, spellings, attention, residues)
+    for name in module.NAMES
 }
 
 

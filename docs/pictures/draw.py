@@ -1,5 +1,6 @@
 """Redraws the pictures in this folder."""
 
+import runpy
 from pathlib import Path
 
 import dace
@@ -46,6 +47,7 @@ def pictures():
         "program.svg": display.draw_program(sdfg_mma.compile(network, "sm_90", "emulator")),
         "attention.svg": display.draw_outline(attention_kernel(), depth=3),
         "outline.svg": display.draw_outline(direct),
+        "errors.svg": runpy.run_path(str(FOLDER / "errors.py"), run_name="errors")["draw_errors"](),
     }
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sdfg_mma.arch.gpus import GpuArch
+from sdfg_mma.graph.extents import Extent
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.planning.dispatch import Dispatch
 from sdfg_mma.product.product import Requirement
@@ -18,7 +19,8 @@ class Provenance:
     fused: Sequence[str] = ()
     remarks: Sequence[str] = ()
     late_reads: Sequence[str] = ()
-    residue_side: int = 0  # as a ProductCheck's
+    residue_gain: Extent = -1  # as a ProductCheck's
+    residue_bytes: Extent = 0  # the most that its residues take
 
 
 def product_check(dispatch: Dispatch, provenance: Provenance, number: int) -> ProductCheck:
@@ -38,9 +40,9 @@ def product_check(dispatch: Dispatch, provenance: Provenance, number: int) -> Pr
         extents=(product.m, product.n, product.k),
         count=product.count,
         has_lookups=bool(product.lookups),
-        residue_side=provenance.residue_side,
+        residue_gain=provenance.residue_gain,
         k_block_multiple=dispatch.fallback.k_block_multiple,
-        workspace_bytes=0 if number else dispatch.workspace_bytes,
+        workspace_bytes=0 if number else dispatch.workspace_bytes + provenance.residue_bytes,
         **requirement_fields(requirements),
     )
 

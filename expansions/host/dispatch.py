@@ -85,9 +85,9 @@ def _begin(g: GraphBuilder, dispatch: Dispatch, provenances: Sequence[Provenance
 def _launch_either(host: HostBuilder, dispatch: Dispatch, workspace: Workspace, residues: ResiduePlan | None) -> None:
     if residues is None:
         return _launch_product(host, dispatch, workspace)
-    by_residues = ResidueProduct(host, residues)
+    by_residues = ResidueProduct(host, residues, _launch)
     with host.branch("residues", by_residues.is_possible):
-        failed = by_residues.launch(_launch)
+        failed = by_residues.launch()
         _launch_product(host, residues.native, Workspace(cells=failed))
     with host.otherwise("native"):
         _launch_product(host, dispatch, workspace)
@@ -110,7 +110,9 @@ def _launch_product(host: HostBuilder, dispatch: Dispatch, workspace: Workspace)
             # The slices that a user's own tiling asks for do not count against the allowance.
             sources = Sources(host, dispatch, claimed_bytes if dispatch.variants.rule else 0)
             with host.branch("staged", sources.usable):
-                prepared = dataclasses.replace(workspace, sources=sources.prepare())
+                prepared = dataclasses.replace(
+                    workspace, sources=sources.prepare(workspace.cells and workspace.cells.any_failed)
+                )
                 with _launch_one_of(host, dispatch, variant, staged, prepared, is_exhaustive=True):
                     pass
             if sources.usable is not sympy.true:

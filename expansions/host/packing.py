@@ -46,14 +46,17 @@ class Sources:
             conditions += [size > 0 for one in dispatch.unswapped.product.members for size in (one.m, one.n, one.k)]
         self.usable = sympy.And(*conditions)
 
-    def prepare(self) -> dict[str, Matrix]:
-        """Appends the packing. Returns what is to be read in place of A and B."""
-        dispatch = self._dispatch
-        jobs = [PackJob(packing, self._source(packing, flag), flag) for packing, flag in self._is_packed.items()]
+    def claim(self) -> list[PackJob]:
+        """Only takes the workspace."""
+        return [PackJob(packing, self._source(packing, flag), flag) for packing, flag in self._is_packed.items()]
+
+    def prepare(self, only_if: dace.Memlet | None = None) -> dict[str, Matrix]:
+        """Appends the packing, which a flag on the GPU may call off. Returns what is to be read in place of A and B."""
+        dispatch, jobs = self._dispatch, self.claim()
         if jobs:
             staged = (plan for plan in dispatch.plans if plan.tiling.is_staged)
             reach = max(max(one.tiling.cluster_shape) + one.k_block_multiple * one.tiling.k_depth for one in staged)
-            launch_pack(self._host, dispatch.arch, jobs, reach)
+            launch_pack(self._host, dispatch.arch, jobs, reach, only_if)
         packed = {job.packing: job.target for job in jobs}
         return {name: packed.get(packing, packing.operand.stored) for name, packing in dispatch.packings.items()}
 

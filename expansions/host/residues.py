@@ -2,204 +2,169 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import dace
 import sympy
-from dace import data
 from dace.symbolic import int_ceil, int_floor
 
 from sdfg_mma.arch.swizzle import VECTOR_BYTES, WIDEST_SWIZZLE
-from sdfg_mma.expansions.builder.graph import Container
 from sdfg_mma.expansions.builder.host import HostBuilder
+from sdfg_mma.expansions.host.packing import Sources
+from sdfg_mma.expansions.host.panels import Panels, as_flag
+from sdfg_mma.expansions.kernels import residues as kernels
 from sdfg_mma.expansions.kernels.parts import Workspace
-from sdfg_mma.expansions.kernels.residues import Lines, launch_join, launch_measure, launch_split, launch_verdict
+from sdfg_mma.expansions.kernels.residues import Lines
 from sdfg_mma.expansions.schedulers.cells import Cells
-from sdfg_mma.graph.extents import Extent, at_least, at_most, bit_length, unravel
-from sdfg_mma.planning import residues
+from sdfg_mma.graph.extents import Extent, at_most, bit_length, round_up, substitute, unravel
+from sdfg_mma.planning.alignment import Aligned
 from sdfg_mma.planning.plan import Plan
-from sdfg_mma.planning.residues import CELL, ResiduePlan, gain_of, tiling_within_cells
+from sdfg_mma.planning.residues import CELL, ResiduePlan, flag_count, tiling_within_cells
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Step
-from sdfg_mma.product.matrix import Matrix
+from sdfg_mma.product.matrix import Matrix, Pair
 from sdfg_mma.product.product import Product
 from sdfg_mma.product.writer import ProgramWriter
 
 Launch = Callable[[HostBuilder, Plan, Workspace], None]
-_SLOT = "residues"
-_LINE_BYTES = dace.float64.bytes + dace.float32.bytes  # a scale and an error
+Factors = tuple[Lines, Lines]
 _TYPICAL_BITS = 5  # of a magnitude as large as the root of its line's mean square
 
 
 class ResidueProduct:
-    """Appends the tests that decide whether a call takes the residues."""
+    """Appends the tests that decide whether a call takes the residues. `launch` appends an int8 product."""
 
-    def __init__(self, host: HostBuilder, plan: ResiduePlan) -> None:
-        self._host, self._plan, self._arch = host, plan, plan.native.arch
+    def __init__(self, host: HostBuilder, plan: ResiduePlan, launch: Launch) -> None:
+        self._host, self._plan, self._arch, self._launch = host, plan, plan.native.arch, launch
         self._product = product = plan.native.fallback.product
-        self._planes, limit = len(plan.system.planes), plan.workspace_limit
-        self._pitch = self._wide("k_pitch", _round_up(product.k, WIDEST_SWIZZLE))
-        self._runs = host.evaluate("runs", at_least(1, int_ceil(product.k, residues.LONGEST_RUN)))
-        # With a spare column, since DaCe passes an array of one element by value.
-        self._grid = [product.count, int_ceil(product.m, CELL), int_ceil(product.n, CELL) + 1]
-        flag_bytes = self._wide("flag_bytes", _round_up(math.prod(self._grid) * dace.int32.bytes, CELL))
-        line, each = (self._planes + 1) * self._pitch + _LINE_BYTES, self._runs * self._planes
-        self._columns = self._panel("panel_columns", product.n, int_floor(limit // 2, line + each * CELL))
-        left = self._wide("left_bytes", at_least(0, limit - flag_bytes - self._columns * line))
-        self._rows = self._panel("panel_rows", product.m, int_floor(left, line + each * self._columns))
-        sizes = (
-            gain_of((product.m, product.n, product.k), plan.least_side),
-            product.k - 2,
-            residues.LONGEST_K - product.k,
-        )
-        margin = self._wide(
-            "margin", sympy.Min(*sizes, product.count - 1, self._rows - 1, self._columns - 1, evaluate=False)
-        )
-        needed = flag_bytes + (self._rows + self._columns) * line + each * self._rows * self._columns
-        self._bytes = self._wide("residue_bytes", at_most(1, at_least(0, margin + 1)) * needed)
-        self._claimed: Extent = 0
-        self.is_possible = sympy.Ne(host.has_workspace(_SLOT, self._bytes), 0)
+        sizes = plan.crossover.gain(product), product.m - 1, product.n - 1, product.k - 2, product.count - 1
+        pays = host.evaluate("pays", as_flag(sympy.Min(*sizes, evaluate=False)))
+        self._native_packs = any(one.in_place != Aligned.ALWAYS for one in plan.native.packings.values())
+        if self._native_packs:  # first, so that the residues never take memory that the native kernel needs
+            with (
+                host.branch("pays", sympy.Ne(pays, 0)),
+                host.branch("staged", (own := Sources(host, plan.native, 0)).usable),
+            ):
+                own.claim()
+        self._panels = Panels(host, plan, pays)
+        self.is_possible = self._panels.can_be_had()
 
-    def launch(self, launch: Launch) -> Cells:
+    def launch(self) -> Cells:
         """Returns the cells that are left for the native kernel."""
-        host, product = self._host, self._product
-        a, b = (self._claim_lines(role, count) for role, count in (("a", self._rows), ("b", self._columns)))
-        self._residues = self._claim("residues", dace.uint8, [self._runs, self._planes, self._rows, self._columns])
-        flags, _ = self._claim("failed_cells", dace.int32, self._grid)
-        top = int(math.log2(self._plan.system.norm_limit))
-        # Sums of products of magnitudes then stay under 2^31.
-        self._unit_bits = host.evaluate("unit_bits", top - _TYPICAL_BITS + 1 - int_floor(bit_length(product.k - 1), 2))
+        host, product, panels = self._host, self._product, self._panels
+        self._residues, flags = panels.result(), panels.flags()
+        self._must_convert = {role: panels.must_convert(role) for role in "AB"}
+        top = int(math.log2(self._plan.system.norm_limit)) + 1
+        self._unit_bits = host.evaluate("unit_bits", top - _TYPICAL_BITS - int_floor(bit_length(product.k - 1), 2))
+        grid = (
+            host.evaluate("cells_down", int_ceil(product.m, CELL)),
+            host.evaluate("cells_across", int_ceil(product.n, CELL)),
+        )
+        count = host.evaluate("cells", flag_count(product))
+        kernels.launch_clear(host, self._arch, flags, count)
         with (
             self._steps("matrix", product.count, 1) as (matrix, _),
-            self._steps("left", product.n, self._columns) as (left, columns),
+            self._steps("left", product.n, panels.shape[1]) as (left, columns),
+            self._steps("top", product.m, panels.shape[0]) as (top_row, rows),
         ):
-            at = {
-                index.name: own
-                for (index, _), own in zip(product.batch, unravel(matrix, [n for _, n in product.batch]), strict=True)
-            }
-            at = {name: host.evaluate("of_batch", value) for name, value in at.items()}
-            b_lines = self._lines("B", product.b.at(at).transposed(), left, columns, b)
-            self._convert(b_lines, product.b, matrix, has_changed=product.n > self._columns)
-            with self._steps("top", product.m, self._rows) as (top_row, rows):
-                a_lines = self._lines("A", product.a.at(at), top_row, rows, a)
-                with host.branch("new_rows", sympy.Or(sympy.Eq(left, 0), product.m > self._rows)):
-                    self._convert(a_lines, product.a, matrix, has_changed=product.m > self._rows)
-                cells = Cells(flags, matrix, (top_row, left), product.half, 0)
-                self._guard(launch, a_lines, b_lines, dataclasses.replace(cells, wanted=None))
-                self._multiply(launch, a_lines, b_lines, cells)
-                launch_join(host, self._plan.native.fallback, self._residues, (a_lines, b_lines), cells)
-        return Cells(flags, product.y.number, (0, 0), product.half, 1)
+            self._panel(Cells(flags[0], grid, matrix, (top_row, left), product.half, 0), (rows, columns))
+        any_failed = kernels.launch_any(host, self._arch, flags, count) if self._native_packs else None
+        return Cells(flags[0], grid, product.y.number, (0, 0), product.half, 1, any_failed)
 
-    # ---- the steps
+    def _panel(self, cells: Cells, shape: Pair) -> None:
+        host, system, runs = self._host, self._plan.system, self._panels.runs
+        numbers = zip(self._product.batch, unravel(cells.matrix, [n for _, n in self._product.batch]), strict=True)
+        at = {index.name: host.evaluate("of_batch", number) for (index, _), number in numbers}
+        factors = self._lines("A", at, cells.origin[0], shape[0]), self._lines("B", at, cells.origin[1], shape[1])
+        for lines in factors:
+            with host.branch("new_lines", self._are_new(lines.role, cells)):
+                kernels.launch_measure(host, self._arch, system, lines, self._unit_bits, runs)
+        with self._steps("run", runs, 1) as (number, _):
+            run = self._run(number)
+            for lines in factors:
+                with host.branch("new_planes", sympy.Or(runs > 1, self._are_new(lines.role, cells))):
+                    kernels.launch_split(host, self._arch, system, lines, self._unit_bits, run)
+            depth = host.evaluate("run_depth", round_up(run[1], WIDEST_SWIZZLE))
+            self._guard(factors, depth, cells)
+            with host.branch("first_run", sympy.Eq(number, 0)):
+                self._multiply(factors, depth, cells, adds=False)
+            if runs != 1:
+                with host.otherwise("later_run"):
+                    self._multiply(factors, depth, cells, adds=True)
+        kernels.launch_join(host, self._plan.native.fallback, self._residues, factors, cells)
 
-    def _convert(self, lines: Lines, whole: Matrix, matrix: Extent, *, has_changed: sympy.Basic) -> None:
-        """An operand that the whole batch shares is converted once, if one panel holds it."""
-        with self._host.branch("new_lines", bool(whole.batch) or sympy.Or(sympy.Eq(matrix, 0), has_changed)):
-            for step in (launch_measure, launch_split):
-                step(self._host, self._arch, self._plan.system, lines, self._unit_bits)
+    def _are_new(self, role: str, cells: Cells) -> sympy.Basic:
+        """Unless an earlier panel, an earlier matrix of the batch or an earlier pass of a loop has left them here."""
+        product, (top, left), (rows, columns) = self._product, cells.origin, self._panels.shape
+        is_new_matrix = sympy.Or(bool(product.operand(role).batch), sympy.Eq(cells.matrix, 0))
+        if role == "A":
+            is_new = sympy.Or(product.m > rows, sympy.And(sympy.Eq(left, 0), is_new_matrix))
+        else:
+            is_new = sympy.And(sympy.Eq(top, 0), sympy.Or(product.n > columns, is_new_matrix))
+        return sympy.And(is_new, self._must_convert[role])
 
-    def _guard(self, launch: Launch, a: Lines, b: Lines, cells: Cells) -> None:
-        """The product of the magnitudes is a lower bound on |A||B|. The first plane of residues takes the failures."""
-        failures = Matrix.whole(*self._residues, 0, 0).window((0, 0), (a.source.shape[0], b.source.shape[0]))
+    def _run(self, number: Extent) -> Pair:
+        """The start and the length of a part of K. They are of nearly one length, since each has to pass the guard."""
+        k, runs = self._product.k, self._panels.runs
+        if runs == 1:
+            return 0, k
+        start, stop = (WIDEST_SWIZZLE * int_floor(n * int_ceil(k, WIDEST_SWIZZLE), runs) for n in (number, number + 1))
+        start = self._host.evaluate("run_start", start)
+        return start, self._host.evaluate("run_length", at_most(k, stop) - start)
+
+    def _guard(self, factors: Factors, depth: Extent, cells: Cells) -> None:
+        """The product of the magnitudes is a lower bound on |A||B|. The last plane of the result takes the failures."""
+        plane, (a, b) = len(self._plan.system.planes), factors
+        failures = Matrix.whole(*self._residues, plane).window((0, 0), (a.source.shape[0], b.source.shape[0]))
         writer = ProgramWriter(Elementwise((dace.int32,), (), (), ()))
-        errors = (writer.load(Matrix.whole(*lines.spread_errors).window((0, 0), failures.shape)) for lines in (a, b))
-        inputs = dict(zip(("_of_row", "_of_column"), errors, strict=True))
-        failed = writer.compute(
-            "guard", "0 if _of_row + _of_column <= dace.float32(_least) else 1", dace.uint8, _least=PRODUCT, **inputs
-        )
+        row, column = (writer.load(Matrix.whole(*one.spread_errors).window((0, 0), failures.shape)) for one in factors)
+        test = "0 if _of_row + _of_column <= dace.float32(_least) else 1"
+        failed = writer.compute("guard", test, dace.uint8, _least=PRODUCT, _of_row=row, _of_column=column)
         writer.stores.append((failed, failures))
-        self._launch_int8(launch, (a, b), self._planes, (0, self._product.k), writer.program, cells)
-        launch_verdict(self._host, self._arch, failures, cells)
+        self._launch_int8(factors, plane, depth, writer.program, cells)
+        kernels.launch_verdict(self._host, self._arch, failures, cells)
 
-    def _multiply(self, launch: Launch, a: Lines, b: Lines, cells: Cells) -> None:
+    def _multiply(self, factors: Factors, depth: Extent, cells: Cells, *, adds: bool) -> None:
         moduli, plane = [modulus - 1 for modulus, _ in self._plan.system.planes], self._host.index("modulus")
         table = (int.from_bytes(bytes(moduli[first : first + 3]), "little") for first in range(0, len(moduli), 3))
-        code = f"_to = sdfg_mma_reduced(_from, _plane, {', '.join(map(str, table))})"
-        step = Step("reduce", code, {"_from": PRODUCT}, {"_to": 1}, symbols={"_plane": (dace.int32, plane)})
-        with self._steps("depth", self._product.k, residues.LONGEST_RUN) as run:
-            result = Matrix.whole(*self._residues, int_floor(run[0], residues.LONGEST_RUN), plane)
-            result = result.window((0, 0), (a.source.shape[0], b.padded))
-            program = Elementwise((dace.int32, dace.uint8), (), (step,), ((1, self._for_each(result, plane)),))
-            self._launch_int8(launch, (a, b), plane, run, program, cells)
+        result = Matrix.whole(*self._residues, plane).window((0, 0), (factors[0].source.shape[0], factors[1].padded))
+        result, writer = self._for_each(result, plane), ProgramWriter(Elementwise((dace.int32,), (), (), ()))
+        inputs = {"_from": PRODUCT} | ({"_before": writer.load(result)} if adds else {})
+        code = f"_to = sdfg_mma_reduced({' + '.join(inputs)}, _plane, {', '.join(map(str, table))})"
+        reduced = writer.new(dace.uint8)
+        writer.steps.append(Step("reduce", code, inputs, {"_to": reduced}, symbols={"_plane": (dace.int32, plane)}))
+        writer.stores.append((reduced, result))
+        self._launch_int8(factors, plane, depth, writer.program, cells)
 
-    def _launch_int8(
-        self,
-        launch: Launch,
-        panels: tuple[Lines, Lines],
-        plane: Extent,
-        run: tuple[Extent, Extent],
-        epilogue: Elementwise,
-        cells: Cells,
-    ) -> None:
-        """`run` is the start and the length of its part of K."""
-        (_, y), depth = epilogue.stores[0], self._host.evaluate("run_depth", _round_up(run[1], WIDEST_SWIZZLE))
+    def _launch_int8(self, factors: Factors, plane: Extent, depth: Extent, epilogue: Elementwise, cells: Cells) -> None:
+        _, y = epilogue.stores[0]
         a, b = (
-            self._for_each(Matrix.whole(*lines.planes, plane).window((0, run[0]), (count, depth)), plane)
-            for lines, count in zip(panels, y.shape, strict=True)
+            self._for_each(Matrix.whole(*lines.planes, plane).window((0, 0), (count, depth)), plane)
+            for lines, count in zip(factors, y.shape, strict=True)
         )
         product = Product("residues", a, b.transposed(), y, epilogue=epilogue)
         at_most_whole = {"a": (self._product.m, depth), "b": (depth, self._product.n)}
         largest = {role: dataclasses.replace(getattr(product, role), shape=own) for role, own in at_most_whole.items()}
         plan = Plan(product, tiling_within_cells(self._arch, dataclasses.replace(product, **largest)), self._arch)
-        launch(self._host, plan, Workspace({"A": product.a, "B": product.b}, cells=cells))
+        self._launch(self._host, plan, Workspace({"A": product.a, "B": product.b}, cells=cells))
 
-    # ---- matrices in the workspace
-
-    def _lines(self, role: str, whole: Matrix, first: Extent, count: Extent, room: Sequence[Container]) -> Lines:
-        source, is_conjugated = (
-            whole.window((first, 0), (count, whole.shape[1])),
-            self._product.conjugated["AB".index(role)],
-        )
-        padded = self._host.evaluate("padded_lines", _round_up(count, VECTOR_BYTES))
-        return Lines(role, source, is_conjugated, room[0], room[1], room[2], room[3], padded)
+    def _lines(self, role: str, at: dict[str, Extent], first: Extent, count: Extent) -> Lines:
+        factor = self._product.operand(role)
+        whole = factor.at(at) if role == "A" else factor.at(at).transposed()
+        room = self._panels.lines(role, substitute(factor.number, at), first)
+        padded = self._host.evaluate("padded_lines", round_up(count, VECTOR_BYTES))
+        source = whole.window((first, 0), (count, whole.shape[1]))
+        return Lines(role, source, self._product.conjugated["AB".index(role)], *room, padded)
 
     def _for_each(self, matrix: Matrix, plane: Extent) -> Matrix:
-        return (
-            matrix
-            if isinstance(plane, int)
-            else dataclasses.replace(matrix, batch=((plane, sympy.Integer(self._planes)),))
-        )
-
-    def _claim_lines(self, name: str, count: Extent) -> list[Container]:
-        """The last two are the same errors: for each line, and spread over the result."""
-        planes = self._claim(f"{name}_planes", dace.int8, [self._planes + 1, count, self._pitch])
-        scales, strides = self._claim(f"{name}_scales", dace.float64, [count]), (1, 0) if name == "a" else (0, 1)
-        spread = self._at_next(f"{name}_errors_spread", dace.float32, [self._rows, self._columns], strides)
-        return [planes, scales, self._claim(f"{name}_errors", dace.float32, [count]), spread]
-
-    def _claim(self, name: str, dtype: dace.typeclass, shape: Sequence[Extent]) -> Container:
-        reference = self._at_next(name, dtype, shape, None)
-        self._claimed = self._wide("claimed", self._claimed + math.prod(shape) * dtype.bytes)
-        return reference
-
-    def _at_next(
-        self, name: str, dtype: dace.typeclass, shape: Sequence[Extent], strides: Sequence[Extent] | None
-    ) -> Container:
-        """Without __restrict__, or a kernel's loads might move ahead of its wait for the one before."""
-        strides = strides or [self._wide("stride", math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
-        desc = data.ArrayReference(dtype, shape, strides=strides, storage=dace.StorageType.GPU_Global, may_alias=True)
-        self._host.workspace(_SLOT, reference := self._host.transient(name, desc), self._bytes, skipped=self._claimed)
-        return reference
-
-    # ---- sizes
-
-    def _wide(self, name: str, value: Extent) -> sympy.Expr:
-        return self._host.evaluate(name, value, dace.int64)
-
-    def _panel(self, name: str, extent: Extent, most: Extent) -> sympy.Expr:
-        return self._host.evaluate(
-            name, at_most(_round_up(extent, CELL), CELL * int_floor(self._wide("most_lines", most), CELL))
-        )
+        batch = () if isinstance(plane, int) else ((plane, sympy.Integer(len(self._plan.system.planes))),)
+        return dataclasses.replace(matrix, batch=batch)
 
     @contextmanager
-    def _steps(self, name: str, extent: Extent, step: Extent) -> Iterator[tuple[Extent, Extent]]:
+    def _steps(self, name: str, extent: Extent, step: Extent) -> Iterator[Pair]:
         """The start and the length of each."""
         if (sympy.sympify(extent) <= step) is sympy.true:
             yield 0, extent
             return
         with self._host.loop(name, 0, extent, step) as start:
             yield start, self._host.evaluate(f"{name}_count", at_most(step, extent - start))
-
-
-def _round_up(value: Extent, unit: int) -> sympy.Expr:
-    return unit * int_ceil(value, unit)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import dace
 import sympy
 from dace.symbolic import CMod, int_ceil, int_floor
 
@@ -33,15 +34,18 @@ class PackJob(NamedTuple):
     is_wanted: sympy.Expr  # 1 or 0, in this call
 
 
-def launch_pack(host: HostBuilder, arch: GpuArch, jobs: Sequence[PackJob], reach: int) -> None:
+def launch_pack(
+    host: HostBuilder, arch: GpuArch, jobs: Sequence[PackJob], reach: int, only_if: dace.Memlet | None = None
+) -> None:
     """One kernel for all jobs. `reach` is how far a tile's K blocks may go into the zeros beyond a diagonal."""
     g, first_block = KernelBuilder(host, "pack", arch), sympy.S.Zero
+    is_needed = sympy.true if only_if is None else sympy.Ne(g.load_integer("is_needed", only_if), 0)
     for packing, target, is_wanted in jobs:
         operand, shape = packing.operand, tile_shape(target)
         grid = int_ceil(operand.shape[0], shape[0]), int_ceil(operand.shape[1], shape[1])
         tile, tiles = g.block - first_block, is_wanted * operand.count * grid[0] * grid[1]
         first_block += tiles
-        with g.branch(packing.role, sympy.And(tile >= 0, tile < tiles)):
+        with g.branch(packing.role, sympy.And(is_needed, tile >= 0, tile < tiles)):
             g.select(operand.batch, int_floor(tile, grid[0] * grid[1]))
             down, across = _along_lines(tile, grid, operand.layout.contiguous_axis)
             origin = g.let("row", shape[0] * down), g.let("column", shape[1] * across)

@@ -10,7 +10,7 @@ import dace
 
 from sdfg_mma.arch.fragment_layout import REGISTER_BYTES
 from sdfg_mma.arch.instructions import K_AXES, Place
-from sdfg_mma.arch.swizzle import INTERLEAVED_DEPTH, VECTOR_BYTES, swizzle_for
+from sdfg_mma.arch.swizzle import INTERLEAVED_DEPTH, VECTOR_BYTES, WIDEST_SWIZZLE, swizzle_for
 from sdfg_mma.expansions.accumulators.base import Accumulator
 from sdfg_mma.expansions.builder.device import DeviceBuilder
 from sdfg_mma.expansions.builder.host import HostBuilder
@@ -167,6 +167,9 @@ def staged_operand(plan: Plan, source: Matrix, name: str, fetch: Fetch = Fetch.A
     )
     by_tma = bool(tiling.loop.producer_threads)  # which knows only atoms of 16 bytes
     wide_atom = max(2 * VECTOR_BYTES, _QUAD * element if axis == k_axis else 0)
+    atom = wide_atom if by_elements and not by_tma else VECTOR_BYTES
+    if not instruction.tensor_cores and axis != k_axis:  # all lanes read one line, which needs no permutation
+        atom = WIDEST_SWIZZLE
     return Operand(
         name=name,
         source=source,
@@ -177,7 +180,7 @@ def staged_operand(plan: Plan, source: Matrix, name: str, fetch: Fetch = Fetch.A
         clips=plan.space.clips(role),
         buffer_shape=buffer.shape,
         swizzle=swizzle_for(width * element),
-        atom=wide_atom if by_elements and not by_tma else VECTOR_BYTES,
+        atom=atom,
         interleaved=by_tma and source.dtype == dace.float64 and tiling.k_depth % INTERLEAVED_DEPTH == 0,
         is_relayed=fetch != Fetch.ASYNC,
         in_vectors=fetch != Fetch.ELEMENTS,

@@ -20,15 +20,25 @@ from sdfg_mma.product.matrix import Pair
 @dataclass(frozen=True)
 class Cells:
     flags: str  # a container with 1 for each cell of each matrix that has failed, else 0
+    grid: Pair  # of one matrix's cells
     matrix: Extent
     origin: Pair  # of the scheduler's tiles in the whole result
-    half: Triangle | None  # the cells beyond it have no flag
-    wanted: int | None  # None while the flags are not set yet
+    half: Triangle | None  # the cells beyond it are never computed
+    wanted: int
+    any_failed: dace.Memlet | None = None  # whether any flag is set, if that is known
 
     def flag_at(self, origin: Pair) -> dace.Memlet:
-        return dace.Memlet(data=self.flags, subset=point([self.matrix, *self._cell(origin)]))
+        down, across = self._cell(origin)
+        return dace.Memlet(data=self.flags, subset=point([(self.matrix * self.grid[0] + down) * self.grid[1] + across]))
 
-    def has_flag(self, origin: Pair) -> sympy.Basic:
+    @contextmanager
+    def if_wanted(self, g: DeviceBuilder, origin: Pair) -> Iterator[None]:
+        with g.branch("in_half", self._is_in_half(origin)):
+            flag = g.load_integer("failed", self.flag_at(origin))
+            with g.branch("own_cell", sympy.Eq(flag, self.wanted)):
+                yield
+
+    def _is_in_half(self, origin: Pair) -> sympy.Basic:
         down, across = self._cell(origin)
         return sympy.true if self.half is None else down >= across if self.half.lower else down <= across
 
@@ -49,10 +59,5 @@ class CellScheduler:
 
     @contextmanager
     def tiles(self, g: DeviceBuilder) -> Iterator[WorkTile]:
-        cells = self._cells
-        with self._inner.tiles(g) as work, g.branch("in_half", cells.has_flag(work.origin)):
-            is_own = cells.wanted is None or sympy.Eq(
-                g.load_integer("failed", cells.flag_at(work.origin)), cells.wanted
-            )
-            with g.branch("own_cell", is_own):
-                yield work
+        with self._inner.tiles(g) as work, self._cells.if_wanted(g, work.origin):
+            yield work

@@ -121,6 +121,10 @@ def at_most(ceiling: Extent, value: Extent) -> sympy.Expr:
     return sympy.Min(ceiling, value, evaluate=not symbols_of([ceiling, value]))
 
 
+def round_up(value: Extent, unit: int) -> sympy.Expr:
+    return unit * int_ceil(value, unit)
+
+
 def bit_length(value: Extent) -> sympy.Expr:
     """0 for what is not positive."""
     value = exact(value)

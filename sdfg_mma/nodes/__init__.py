@@ -22,6 +22,7 @@ from sdfg_mma.nodes.cluster import FragmentReceive, FragmentSend
 from sdfg_mma.nodes.fragment_memory import FragmentLoad, FragmentStore
 from sdfg_mma.nodes.fused import FragmentPrepare, StripReduction
 from sdfg_mma.nodes.headings import MapHeading, ProductCheck
+from sdfg_mma.nodes.holds import HeldBytes, Hold, MustFill, ReleaseHolds
 from sdfg_mma.nodes.host import (
     AlignmentTest,
     Evaluate,
@@ -82,13 +83,17 @@ __all__ = [
     "FusedProduct",
     "GridSize",
     "GroupedProduct",
+    "HeldBytes",
+    "Hold",
     "IndexLoad",
     "MapHeading",
+    "MustFill",
     "PatchCopy",
     "ProductChain",
     "ProductCheck",
     "ReductionStart",
     "ReductionStep",
+    "ReleaseHolds",
     "ReportFault",
     "ResidueJoin",
     "ResidueSplit",

@@ -55,8 +55,14 @@ class Addressing:
     def element_past(self, own: Pair, shift: Pair, k_axis: int) -> str:
         """The window's start along K counts as a shift too, since it is a constant in an unrolled loop."""
         top, left = (self._origin[axis] * int(axis == k_axis) for axis in (0, 1))
-        own, shift = (own[0] - top, own[1] - left), (shift[0] + top, shift[1] + left)
-        return f"sdfg_mma::at_byte({self.connector}, {self._offset_past(own, shift)})"
+        own, shift, in_vector = (own[0] - top, own[1] - left), (shift[0] + top, shift[1] + left), ""
+        assert self.tile is not None
+        if self.tile.contiguous_axis == k_axis and sympy.expand(own[k_axis] + self._origin[k_axis]) == 0:
+            # All lanes are at one depth, so a step within a vector is an immediate too.
+            steps = shift[k_axis] % (VECTOR_BYTES // self.tile.element_bytes)
+            shift = (shift[0], shift[1] - steps) if k_axis else (shift[0] - steps, shift[1])
+            in_vector = f" + {in_32_bits(steps * self.tile.element_bytes)}"
+        return f"sdfg_mma::at_byte({self.connector}, {self._offset_past(own, shift)}{in_vector})"
 
     def vector_tests(self, axis: int, width: int) -> list[str]:
         """Whether this call's lines are contiguous, and every `width` elements of them are aligned."""

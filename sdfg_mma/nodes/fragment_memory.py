@@ -157,7 +157,7 @@ class FragmentLoad(_FragmentTransfer, FormedRead):
         is_copy = fragments.dtype == memory.matrix.dtype and not (self.component or self.interleaved)
         return {
             MATRICES: is_copy and self._matrix_moves(fragments, memory),
-            VECTORS: self.in_vectors,
+            VECTORS: self.in_vectors or (is_copy and self._has_pairs_in_tile(memory)),
             PLANES: self.plane is not None,
             ELEMENTS: self.plane is None,
         }
@@ -167,9 +167,7 @@ class FragmentLoad(_FragmentTransfer, FormedRead):
             return self._load_matrices(fragments, memory, moves)
         if path == VECTORS:
             return self._load_vectors(fragments, memory)
-        element, layout = memory.element, self.layout(fragments)
-        if memory.tile is not None and self.operand in K_AXES and layout.is_additive:  # saves address registers
-            element = memory.element_past(layout.position(LANE, 0), layout.position(0, VALUE), K_AXES[self.operand])
+        element, layout = self._element(fragments, memory, VALUE), self.layout(fragments)
         # Along an axis without a stride, every line is the first. Unmasked, the compiler loads it once.
         if inside := self.inside(
             tuple(axis for axis in (0, 1) if not (self.wide or self.as_stored) or memory.matrix.strides[axis] != 0)
@@ -182,6 +180,18 @@ class FragmentLoad(_FragmentTransfer, FormedRead):
             return self._each_value(fragments, f"{fragments.element('_fragments', VALUE)} = {value};")
         position = declare_position(*layout.position(LANE, VALUE))
         return split_into_plane(fragments, "_fragments", self.plane, position, element)
+
+    def _element(self, fragments: Fragments, memory: Addressing, value: sympy.Expr) -> str:
+        """Where the position of this value has been declared."""
+        layout = self.layout(fragments)
+        if memory.tile is not None and self.operand in K_AXES and layout.is_additive:  # saves address registers
+            return memory.element_past(layout.position(LANE, 0), layout.position(0, value), K_AXES[self.operand])
+        return memory.element
+
+    def _has_pairs_in_tile(self, memory: Addressing) -> bool:
+        """The scalar record's B, where it is contiguous along N."""
+        is_plain = self.operand == "B" and not (self.record.tensor_cores or any(self.clips) or self.plane is not None)
+        return is_plain and memory.tile is not None and memory.tile.contiguous_axis == COLUMNS
 
     def _converted(self, element: str, fragments: Fragments) -> str:
         return f"sdfg_mma::convert<{fragments.desc.dtype.ctype}>({element})"
@@ -211,7 +221,7 @@ class FragmentLoad(_FragmentTransfer, FormedRead):
             _RUN,
             fragments.values // run,
             declare_position(*self.layout(fragments).position(LANE, run * _RUN)),
-            f"const auto _vector = sdfg_mma::load<{run}>(&{memory.element});",
+            f"const auto _vector = sdfg_mma::load<{run}>(&{self._element(fragments, memory, run * _RUN)});",
             unrolled(VALUE, run, f"{target} = {self._converted(f'_vector.values[{VALUE}]', fragments)};"),
         )
 

@@ -68,7 +68,7 @@ class ProductCheck(Heading):
     has_lookups = properties.Property(dtype=bool, default=False, desc="Whether integer arrays say which operands meet")
     k_block_multiple = properties.Property(dtype=int, default=1, desc="The K loop is padded to a multiple of this")
     workspace_bytes = properties.SymbolicProperty(default=0, desc="What a call needs at most")
-    residue_side = properties.Property(dtype=int, default=0, desc="From this cube on, another graph would be faster")
+    residue_gain = properties.SymbolicProperty(default=-1, desc="From 0 on, a graph with residues would be faster")
     lefts = properties.ShapeProperty(default=(), desc="Sizes that must equal those in `rights`")
     rights = properties.ShapeProperty(default=(), desc="Sizes that must equal those in `lefts`")
     complaints = text_property("What to say of each unequal pair, one per line")

@@ -7,7 +7,7 @@ from sdfg_mma.arch.fragment_layout import COLUMNS, LANE, VALUE
 from sdfg_mma.arch.instructions import WARP
 from sdfg_mma.arch.residues import ResidueSystem, residue_system
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
-from sdfg_mma.arch.types import is_complex
+from sdfg_mma.arch.types import as_dtype, is_complex
 from sdfg_mma.codegen.printing import in_32_bits, in_64_bits, unrolled
 from sdfg_mma.graph.extents import exact
 from sdfg_mma.nodes.addressing import COLUMN, ROW, Addressing, MatrixBlock, declare_position
@@ -40,7 +40,7 @@ class ResidueSplit(MatrixBlock):
     reads = ("_matrix", "_scales")
     writes = ("_planes",)
 
-    as_complex = properties.Property(dtype=bool, default=False, desc="Whether the product is complex")
+    sums = properties.Property(dtype=str, default="float64", desc="The type of the product's sums")
     conjugated = properties.Property(dtype=bool, default=False, desc="Whether the values are conjugated first")
     unit_bits = properties.SymbolicProperty(default=0, desc="Sizes count in this power of two")
 
@@ -51,7 +51,7 @@ class ResidueSplit(MatrixBlock):
         self.check_window(site, split_shape(self.matrix(site)))
 
     def lower(self, site: Site) -> str:
-        source, system = self.addressing(site), residue_system(is_complex=self.as_complex)
+        source, system = self.addressing(site), residue_system(as_dtype(self.sums))
         planes, lanes = (
             Addressing("_planes", Matrix.of(site.sdfg, site.memlet("_planes"), first=True)),
             split_shape(source.matrix)[1] // VECTOR_BYTES,
@@ -62,8 +62,8 @@ class ResidueSplit(MatrixBlock):
         read = [
             declare_position(row, column + VALUE),
             f"const auto _element = {self.inside()} ? {source.element} : {zero};",
-            f"_real[{VALUE}] = __double2ll_rn(sdfg_mma::component(_element, 0) * _scale);",
-            f"_imaginary[{VALUE}] = {f'__double2ll_rn({imaginary} * _scale)' if has_two else 0};",
+            f"_real[{VALUE}] = sdfg_mma::nearest_integer(sdfg_mma::component(_element, 0) * _scale);",
+            f"_imaginary[{VALUE}] = {f'sdfg_mma::nearest_integer({imaginary} * _scale)' if has_two else 0};",
         ]
         parts = f"_real[{VALUE}], _imaginary[{VALUE}]"
         values = [f"sdfg_mma::residue<{modulus}, {root}>({parts})" for modulus, root in system.planes]
@@ -77,9 +77,9 @@ class ResidueSplit(MatrixBlock):
                 self.declare_extents(source.matrix),
                 declare_position(row, column),
                 f"if ({ROW} < {rows} && {COLUMN} < {columns}) {{",
-                f"const double _scale = {ROW} < {self.extent(0)} ? {_first(site, '_scales')}[{ROW}] : 1;",
+                f"const auto _scale = {ROW} < {self.extent(0)} ? {_first(site, '_scales')}[{ROW}] : 1;",
                 f"const float _per_unit = ldexpf(1 - 0x1p-20f, -int{in_32_bits(self.unit_bits)});",
-                f"int64_t _real[{VECTOR_BYTES}], _imaginary[{VECTOR_BYTES}];",
+                f"int{8 * system.real_type.bytes}_t _real[{VECTOR_BYTES}], _imaginary[{VECTOR_BYTES}];",
                 unrolled(VALUE, VECTOR_BYTES, *read),
                 f"auto *_first = reinterpret_cast<int8_t *>(&{planes.element});",
                 f"sdfg_mma::Vector<int8_t, {VECTOR_BYTES}> _vector;",
@@ -97,7 +97,7 @@ class ResidueSplit(MatrixBlock):
 class ResidueJoin(FragmentBlock, MatrixBlock):
     """_fragments = the integers that have the residues in _matrix, over the scales of their rows and their columns.
 
-    The first dimension of _matrix counts runs of K, which add up, and the second the planes. Lines hold whole pairs.
+    The first dimension of _matrix counts the planes. Its lines hold whole pairs.
     """
 
     reads = ("_matrix", "_row_scales", "_column_scales")
@@ -117,41 +117,29 @@ class ResidueJoin(FragmentBlock, MatrixBlock):
 
     def lower(self, site: Site) -> str:
         fragments, memory = self.fragments(site, "_fragments"), self.addressing(site)
-        system, (runs, _, _, _) = residue_system(is_complex=is_complex(fragments.dtype)), memory.matrix.desc.shape
-        run_stride, plane_stride = map(in_64_bits, memory.matrix.desc.strides[:2])
-        components = range(1 + system.is_complex)
-        weights = [system.weights(component) for component in components]
-        add_run = []
+        system, stride = residue_system(fragments.dtype), in_64_bits(memory.matrix.desc.strides[0])
+        weights = [system.weights(component) for component in range(1 + system.is_complex)]
+        add_planes = []
         for number in range(len(system.planes)):
-            add_run.append(
-                f"_both = sdfg_mma::load<2>(&{memory.element} + _run * {run_stride} + {number} * {plane_stride});"
-            )
-            add_run += [
+            add_planes.append(f"_both = sdfg_mma::load<2>(&{memory.element} + {number} * {stride});")
+            add_planes += [
                 f"_sums[{side}][{part}].add(_both.values[{side}], {_weight(own[number], system)});"
                 for side in (0, 1)
                 for part, own in enumerate(weights)
             ]
-        parts = (
-            f"_sums[{VALUE}][{part}].nearest_to_zero({_weight(-system.product, system)}) * _by" for part in components
-        )
         scales = (
             f"{_first(site, '_row_scales')}[{ROW}]",
             f"{_first(site, '_column_scales')}[min({COLUMN} + int({VALUE}), {self.extent(1)} - 1)]",
         )
+        unscale = "".join(f" * sdfg_mma::inverse_of_power({one})" for one in scales)  # their product might underflow
+        minus_product = _weight(-system.product, system)
+        parts = (f"_sums[{VALUE}][{part}].nearest_to_zero({minus_product}){unscale}" for part in range(len(weights)))
         target = fragments.element("_fragments", 2 * _PAIR + VALUE)
         inside = [
-            f"sdfg_mma::Remainder _sums[2][{len(components)}] = {{}};",
+            f"sdfg_mma::Remainder<{system.limbs}> _sums[2][{len(weights)}] = {{}};",
             f"sdfg_mma::Vector<{memory.matrix.dtype.ctype}, 2> _both;",
-            "#pragma unroll 1",
-            f"for (int _run = 0; _run < {in_32_bits(runs)}; ++_run) {{",
-            *add_run,
-            "}",
-            unrolled(
-                VALUE,
-                2,
-                "const double _by = " + " * ".join(f"sdfg_mma::inverse_of_power({one})" for one in scales) + ";",
-                f"{target} = {fragments.dtype.ctype}({', '.join(parts)});",
-            ),
+            *add_planes,
+            unrolled(VALUE, 2, f"{target} = {fragments.dtype.ctype}({', '.join(parts)});"),
         ]
         pair = [
             declare_position(*self.layout(fragments).position(LANE, 2 * _PAIR)),
@@ -163,7 +151,7 @@ class ResidueJoin(FragmentBlock, MatrixBlock):
 
 
 def _weight(weight: int, system: ResidueSystem) -> str:
-    limbs = ", ".join(f"{weight >> 32 * limb & 0xFFFFFFFF:#x}u" for limb in range(4))
+    limbs = ", ".join(f"{weight >> 32 * limb & 0xFFFFFFFF:#x}u" for limb in range(system.limbs))
     return f"{{{{{limbs}}}, {(max(0, weight) << 32) // system.product:#x}u}}"
 
 

@@ -57,7 +57,7 @@ class GpuMmaExpander(transformation.SingleStateTransformation):
     fuse = properties.Property(dtype=bool, default=True, desc="Whether its neighbours on the GPU move into the product")
     strict = properties.Property(dtype=bool, default=False, desc="Whether a product must reach the tensor cores")
     reassociate = properties.Property(dtype=bool, default=False, desc="As in `optimize`; one product has no order")
-
+    float32_method = properties.Property(dtype=str, default="auto", desc='"auto", "native" or "int8"')
     float64_method = properties.Property(dtype=str, default="auto", desc='"auto", "native" or "int8"')
     workspace_limit = properties.Property(dtype=int, default=Options.workspace_limit, desc="In bytes, for residues")
 

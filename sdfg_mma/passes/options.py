@@ -9,7 +9,9 @@ import dace
 from sdfg_mma.arch.gpus import ArchLike, GpuArch, get_arch
 from sdfg_mma.arch.instructions import scalar
 from sdfg_mma.arch.integers import positive_integer, positive_integers
+from sdfg_mma.arch.residues import RESIDUE_TYPES
 from sdfg_mma.arch.tiling import MmaTiling
+from sdfg_mma.arch.types import component_type
 from sdfg_mma.errors import MmaError
 from sdfg_mma.planning.residues import METHODS
 from sdfg_mma.planning.tilings import Constraints
@@ -25,6 +27,7 @@ class Options(Constraints):
     k_block_multiple: int = 1
     fuse: bool = True
     reassociate: bool = False
+    float32_method: str = "auto"
     float64_method: str = "auto"
     workspace_limit: int = 4 * 10**9
     winners: Winners = dataclasses.field(default_factory=dict)  # set by `compile`, which knows the card
@@ -50,10 +53,11 @@ class Options(Constraints):
         positive_integer("k_block_multiple", self.k_block_multiple)
         positive_integer("workspace_limit", self.workspace_limit)
         super().__post_init__()
-        if self.float64_method not in METHODS:
-            raise MmaError(f"float64_method is {self.float64_method!r}: use one of {', '.join(map(repr, METHODS))}.")
-        if self.float64_method == "int8" and (self.tiling or self.has_hints):
-            raise MmaError('float64_method="int8" chooses its own tilings: drop it, or the tiling and the hints.')
+        for name in ("float32_method", "float64_method"):
+            if (method := getattr(self, name)) not in METHODS:
+                raise MmaError(f"{name} is {method!r}: use one of {', '.join(map(repr, METHODS))}.")
+            if method == "int8" and self.prescribes_tiling:
+                raise MmaError(f'{name}="int8" chooses its own tilings: drop it, or the tiling, hints and padding.')
         if self.tiling is not None:
             if not isinstance(self.tiling, MmaTiling):
                 raise MmaError(f"tiling is {self.tiling!r}: pass an MmaTiling, or None.")
@@ -62,6 +66,18 @@ class Options(Constraints):
             self.tiling.check(self.arch)
         elif self.has_hints:
             self._check_hints()
+
+    @property
+    def prescribes_tiling(self) -> bool:
+        return self.tiling is not None or self.has_hints or self.k_block_multiple > 1
+
+    def method_for(self, sums: dace.typeclass) -> str:
+        """TF32 is faster than residues."""
+        if sums not in RESIDUE_TYPES or self.prescribes_tiling:
+            return "native"
+        if component_type(sums) == dace.float64:
+            return self.float64_method
+        return "native" if (self.float32_method, self.precision) == ("auto", "fast") else self.float32_method
 
     def _check_hints(self) -> None:
         """Some instruction must be able to honour them."""

@@ -77,7 +77,7 @@ def expand_for_call(sdfg: dace.SDFG, options: Options) -> Report:
 
 def _fuse(job: Job) -> None:
     options, obstacle = job.options, ""
-    if options.tiling or options.has_hints or options.k_block_multiple > 1:
+    if options.prescribes_tiling:
         obstacle = "its tiling was prescribed"
     elif communicates_on_host(job.sdfg):
         obstacle = "it stays on the host"

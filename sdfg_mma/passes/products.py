@@ -25,9 +25,9 @@ from sdfg_mma.passes.replacing import (
     replace_by_graph,
     take_turns,
 )
+from sdfg_mma.passes.residues import choose_residues
 from sdfg_mma.passes.slices import bypass_slices
 from sdfg_mma.planning.dispatch import Dispatch, plan_dispatch
-from sdfg_mma.planning.residues import ResiduePlan, has_wide_sums, least_side, plan_residues, why_no_residues
 from sdfg_mma.planning.tilings import fitted_tiling, legal_tilings, remark_on
 from sdfg_mma.planning.variants import Variants, choose_variants
 from sdfg_mma.product.contraction import Contraction, factor_of
@@ -82,14 +82,13 @@ class ProductExpansion:
         dispatch = self._plan(flat.product, in_kernel=thread is not None)
         arithmetic = remark_on(dispatch.arch, flat.product, dispatch.variants.tilings[0])
         remarks = [arithmetic, *remarks, *_forms(flat), *flat.remarks]
-        residues, side = self._residues(dispatch, remarks) if thread is None else (None, 0)
         provenances = [context.provenance_of(member, node, remarks) for member in flat.contraction.members]
-        provenances[0] = dataclasses.replace(provenances[0], residue_side=side)
 
         if thread is None:
-            return self._replace_node(
-                flat.contraction, adapted(flat, host_graph(dispatch, provenances, residues), flat.product), {}
-            )
+            residues = choose_residues(state, node, flat, dispatch, self.options, provenances[0].serial)
+            provenances[0] = residues.noted_in(provenances[0])
+            body = host_graph(dispatch, provenances, residues.plan)
+            return self._replace_node(flat.contraction, adapted(flat, body, flat.product), {})
         body, thread_symbol = block_graph(dispatch, provenances)
         return self._replace_node(flat.contraction, adapted(flat, body, flat.product), {thread_symbol: thread})
 
@@ -116,24 +115,6 @@ class ProductExpansion:
             variants = choose_variants(options.arch, product, options, options.winners)
         multiple = options.k_block_multiple
         return plan_dispatch(options.arch, product, variants, k_block_multiple=multiple, in_kernel=in_kernel)
-
-    def _residues(self, dispatch: Dispatch, remarks: list[str]) -> tuple[ResiduePlan | None, int]:
-        """Under "auto", `compile` adds them for symbolic sizes once a call needs them: they are slow to compile."""
-        options, product, method = self.options, dispatch.product, self.options.float64_method
-        if method == "native" or options.tiling or options.has_hints or options.k_block_multiple > 1:
-            return None, 0
-        if why := why_no_residues(options.arch, product):
-            remarks += [f"it takes no residues, since {why}"] * (method == "int8" and has_wide_sums(product))
-            return None, 0
-        if (side := least_side(options.arch, product) if method == "auto" else 0) is None:
-            return None, 0
-        if side and not (options.large or all(size.is_number for size in product.whole_extents)):
-            if options.large is None:
-                return None, 0
-            remarks.append(f"from about {side} cubed on, a call builds kernels that multiply residues in int8")
-            return None, side
-        remarks.append((residues := plan_residues(dispatch, side, options.workspace_limit)).remark)
-        return residues, 0
 
     def _replace_node(self, work: Contraction, body: dace.SDFG, symbols: dict[str, Any]) -> nodes.NestedSDFG:
         connectors = {}

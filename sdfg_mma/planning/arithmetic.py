@@ -62,7 +62,7 @@ class Arithmetic:
 
     @functools.cache  # noqa: B019  (there are few)
     def instructions(self, arch: GpuArch, precision: str) -> list[MmaInstruction]:
-        """The fastest first. The last is always the scalar record."""
+        """The fastest first, except that the last is always the scalar record."""
         known = map(self._lifted, arch.instructions)
         usable = [one for one in known if self._planes(one) and (precision == "fast" or self._is_full(one))]
 
@@ -72,6 +72,13 @@ class Arithmetic:
             return terms * instruction.input_type.bytes, terms, converted
 
         return [*sorted(usable, key=cost), scalar(self.sums)]
+
+    def fastest(self, arch: GpuArch, precision: str = "full") -> MmaInstruction:
+        """The scalar record, where the tensor cores are few and the terms are many."""
+        best, plain = self.instructions(arch, precision)[0], scalar(self.sums)
+        return (
+            plain if len(self.fitted(MmaTiling(instruction=best)).terms) * arch.rate(plain) > arch.rate(best) else best
+        )
 
     def swapped(self) -> "Arithmetic":
         return Arithmetic(self.b, self.a, self.sums)

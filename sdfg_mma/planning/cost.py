@@ -22,6 +22,7 @@ _DATA_CENTRE_RATE = 1024  # float16 multiply-adds, of an A100
 # Cycles.
 _LOAD_LATENCY, _DRAIN = 800, 300
 _START, _CLUSTER_START, _CLUSTER_BARRIER, _SECOND_KERNEL = 100, 400, 300, 4000
+_WARPS_THAT_HIDE_STALLS = 8  # of plain multiply-adds: two for each scheduler
 _SHORTEST_SLICE = 4  # K blocks
 _SUMS_PER_ROUND = 1024  # elements that an SM adds the slices of at once
 
@@ -157,21 +158,22 @@ def _loaded_bytes(tiling: MmaTiling, size: Size) -> Number:
 
 def _issue_cycles(arch: GpuArch, tiling: MmaTiling) -> int:
     """For one K block: the multiply-adds, or their reads of shared memory if those take longer."""
-    instruction, (rows, columns), element = tiling.instruction, tiling.wave_shape, tiling.instruction.input_type.bytes
-    if not instruction.tensor_cores:
-        rate = WARP * 4 // max(1, element // 4)
-    else:
-        rate = {8: arch.half_rate // 16, 16: arch.half_rate // 64}.get(element, 2 * arch.half_rate // element)
+    instruction, (rows, columns), rate = tiling.instruction, tiling.wave_shape, arch.rate(tiling.instruction)
     if tiling.gathers and any(
         one.is_asynchronous and one.input_type == instruction.input_type for one in arch.instructions
     ):
-        rate = rate * 5 // 8  # all that mma.sync reaches of wgmma's
-    multiplying = math.prod(tiling.block_shape) * tiling.k_depth * len(tiling.terms) // max(1, rate)
+        rate *= 5 / 8  # all that mma.sync reaches of wgmma's
+    multiplying = int(math.prod(tiling.block_shape) * tiling.k_depth * len(tiling.terms) / rate)
     if instruction.place("B") == Place.SHARED_MEMORY:  # each instruction reads its own operands
         lines = math.prod(tiling.wave_tile) * (instruction.m + instruction.n) * len(tiling.terms)
     else:
         lines = (rows * tiling.planes[0] + columns * tiling.planes[1]) * tiling.is_staged
-    return tiling.factors * max(multiplying, tiling.tile_waves * lines * tiling.line_bytes // _SHARED_RATE)
+    reading = tiling.tile_waves * lines * tiling.line_bytes // _SHARED_RATE
+    if not instruction.tensor_cores:  # a load serves a quarter of the lines, and takes a multiply-add's turn
+        multiplying, reading = multiplying + reading, 4 * reading
+        if tiling.tile_waves < _WARPS_THAT_HIDE_STALLS and not _stores_overlap(arch, tiling):
+            multiplying += multiplying // 4
+    return tiling.factors * max(multiplying, reading)
 
 
 def _fetch_cycles(tiling: MmaTiling, size: Size) -> int:

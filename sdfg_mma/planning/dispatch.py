@@ -60,7 +60,7 @@ def plan_dispatch(
         return Plan(work, tiling, arch, promised, k_block_multiple).in_bytes()
 
     precision = Arithmetic.of(product).precision_of(first.instruction)
-    direct = first if in_kernel else direct_tiling(arch, product, precision)
+    direct = first if in_kernel else direct_tiling(arch, product, precision, strict=first.instruction.tensor_cores)
     may_gather = any(tiling.gathers for tiling in variants.tilings)
     if plan(first, product).may_read_packed and not may_gather and packing_never_pays(plan(first, product)):
         staged = sum(plan(tiling, product).may_read_packed for tiling in variants.tilings)

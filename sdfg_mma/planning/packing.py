@@ -116,7 +116,7 @@ def why_prologue_costs_more(arch: GpuArch, product: Product, role: str) -> str:
     if not (other.is_number and work.is_number) or other <= FEW_ROWS or work < _LEAST_WORK:
         return ""
     arithmetic = Arithmetic.of(product)
-    tiling = arithmetic.fitted(MmaTiling(instruction=arithmetic.instructions(arch, "full")[0]))
+    tiling = arithmetic.fitted(MmaTiling(instruction=arithmetic.fastest(arch)))
     packing = Packing.of(Plan(product, tiling, arch), role)
     if packing.dtype != packing.operand.dtype or packing.axis != packing.operand.layout.contiguous_axis:
         return ""

@@ -77,7 +77,7 @@ def size_of(arch: GpuArch, product: Product, probe: Probe = LARGE_PROBE) -> Size
     )
     if not product.has_folded_factor:
         return size
-    fastest = Arithmetic.of(product).instructions(arch, "full")[0]
+    fastest = Arithmetic.of(product).fastest(arch)
     return dataclasses.replace(size, **gathering_costs(product, MmaTiling(instruction=fastest)))
 
 
@@ -87,6 +87,6 @@ def rank(arch: GpuArch, product: Product, constraints: Constraints, *, only_dire
     return Ranking(arch, tilings, size_of(arch, product))
 
 
-def direct_tiling(arch: GpuArch, product: Product, precision: str = "full") -> MmaTiling:
+def direct_tiling(arch: GpuArch, product: Product, precision: str = "full", *, strict: bool = False) -> MmaTiling:
     """Serves any sizes and strides."""
-    return rank(arch, product, Constraints(precision=precision), only_direct=True).tilings[0]
+    return rank(arch, product, Constraints(precision=precision, strict=strict), only_direct=True).tilings[0]

@@ -20,7 +20,7 @@ def why_not_one_kernel(arch: GpuArch, whole: Product, constraints: Constraints) 
         return "their types differ"
     if whole.relation is Relation.CROSSED:
         is_plain = all(one.n == 1 and one.scales[0] == 1 and not one.batch for one in members)
-        return "" if is_plain and constraints.allow_vector_loop else "their matrix is scaled, or not streamed"
+        return "" if is_plain and constraints.allow_plain_loops else "their matrix is scaled, or not streamed"
     if any(
         (one.majors, one.conjugated, one.y.dtype) != (first.majors, first.conjugated, first.y.dtype) for one in others
     ):

@@ -1,73 +1,100 @@
-"""When a float64 or complex128 product runs on the int8 tensor cores, and with which tilings."""
+"""Which products can run on the int8 tensor cores, by residues, and with which tilings and workspace."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import dace
 import sympy
-from dace.symbolic import int_floor
+from dace.symbolic import int_ceil
 
 from sdfg_mma.arch.gpus import GpuArch
-from sdfg_mma.arch.residues import ResidueSystem, residue_system
+from sdfg_mma.arch.residues import RESIDUE_TYPES, ResidueSystem, residue_system
+from sdfg_mma.arch.swizzle import WIDEST_SWIZZLE
 from sdfg_mma.arch.tiling import MmaTiling
-from sdfg_mma.arch.types import is_complex
-from sdfg_mma.graph.extents import Extent, at_least, upper_bound
+from sdfg_mma.arch.types import common_type, component_type
+from sdfg_mma.graph.extents import Extent, at_most, round_up
 from sdfg_mma.planning.arithmetic import Arithmetic
+from sdfg_mma.planning.crossover import Crossover
 from sdfg_mma.planning.dispatch import Dispatch, plan_dispatch
 from sdfg_mma.planning.ranking import Ranking, size_of
-from sdfg_mma.planning.tilings import Constraints, legal_tilings
+from sdfg_mma.planning.tilings import Constraints, staged_tilings
 from sdfg_mma.planning.variants import Variants
 from sdfg_mma.product.matrix import Matrix
 from sdfg_mma.product.product import Product
 
 METHODS = "auto", "native", "int8"
 CELL = 256  # the side of the squares of the result that the guard passes or fails as a whole
-LONGEST_RUN = 2**17  # of K, over which sums of residues fit int32
-LONGEST_K = 2**20  # and those of the magnitudes
-WIDE = dace.float64, dace.complex128
-_ANY_EXTENT = 2**31
-_WEIGHTS, _ONE = (1, 1, 3), 1024  # of M, N and K in what is not products
+LONGEST_RUN = 2**15  # of K. Sums would fit int32 up to 2^17, but such long lines would leave narrow panels
 
 
 @dataclass(frozen=True)
 class ResiduePlan:
     system: ResidueSystem
     native: Dispatch  # for the cells that fail the guard
-    least_side: int  # of a cube for which it pays; 0 if it is wanted at any size
+    crossover: Crossover
     workspace_limit: int
+    owners: Mapping[str, int] = field(default_factory=dict)  # a number for each factor that a loop does not change
 
     @property
     def remark(self) -> str:
-        sizes = f" from about {self.least_side} cubed on" if self.least_side else ""
-        return f"{len(self.system.planes)} int8 products of residues{sizes}, and native tiles where their guard fails"
+        products = f"{len(self.system.planes)} int8 products of residues {self.crossover}"
+        held = (f"; the {side} factor is converted once for its loop" for side in self._held_sides)
+        return f"{products}, and native tiles where their guard fails{''.join(held)}"
+
+    @property
+    def _held_sides(self) -> list[str]:
+        return [side for role, side in (("A", "left"), ("B", "right")) if role in self.owners]
+
+    @property
+    def planes(self) -> int:
+        """In the workspace. The last is the guard's."""
+        return len(self.system.planes) + 1
+
+    def line_bytes(self, pitch: Extent) -> Extent:
+        """Its planes, its scale and its error."""
+        return self.planes * pitch + self.system.real_type.bytes + dace.float32.bytes
+
+    @property
+    def workspace_bytes(self) -> sympy.Expr:
+        """The most that a call takes."""
+        product = self.native.product
+        rows, columns = round_up(product.m, CELL), round_up(product.n, CELL)
+        lines = rows * (product.a.count if "A" in self.owners else 1)
+        lines += columns * (product.b.count if "B" in self.owners else 1)
+        needed = lines * self.line_bytes(pitch_of(product.k)) + self.planes * rows * columns + flag_bytes(product)
+        return at_most(self.workspace_limit, needed)
 
 
-def plan_residues(dispatch: Dispatch, side: int, workspace_limit: int) -> ResiduePlan:
+def plan_residues(dispatch: Dispatch, crossover: Crossover, limit: int, owners: Mapping[str, int]) -> ResiduePlan:
     product, arch = dispatch.product, dispatch.arch
     native = plan_dispatch(arch, product, Variants((tiling_within_cells(arch, product),)))
-    return ResiduePlan(
-        residue_system(is_complex=is_complex(Arithmetic.of(product).sums)), native, side, workspace_limit
-    )
+    return ResiduePlan(residue_system(Arithmetic.of(product).sums), native, crossover, limit, owners)
 
 
-def least_side(arch: GpuArch, product: Product) -> int | None:
-    """Of a cube for which they pay; None if they never do for this product."""
-    side = arch.residue_sides[is_complex(Arithmetic.of(product).sums)]
-    largest = (_ANY_EXTENT if (bound := upper_bound(n)) is None else bound for n in product.whole_extents)
-    return side if gain_of(tuple(largest), side) >= 0 else None
+def pitch_of(k: Extent) -> sympy.Expr:
+    return at_most(LONGEST_RUN, round_up(k, WIDEST_SWIZZLE))
 
 
-def has_wide_sums(product: Product) -> bool:
-    return Arithmetic.of(product).sums in WIDE
+def flag_count(product: Product) -> sympy.Expr:
+    return product.count * int_ceil(product.m, CELL) * int_ceil(product.n, CELL)
+
+
+def flag_bytes(product: Product) -> sympy.Expr:
+    """Of one for each cell, and one for all."""
+    return round_up((flag_count(product) + 1) * dace.int32.bytes, CELL)
 
 
 def why_no_residues(arch: GpuArch, product: Product) -> str:
     """Empty if they serve."""
-    factors = product.a, product.b
-    if not all(one.dtype in WIDE for one in factors) or is_complex(Arithmetic.of(product).sums) != any(
-        is_complex(one.dtype) for one in factors
+    factors, sums = (product.a, product.b), Arithmetic.of(product).sums
+    types = [one.dtype for one in factors]
+    if (
+        sums not in RESIDUE_TYPES
+        or {*map(component_type, types)} != {component_type(sums)}
+        or common_type(*types) != sums
     ):
-        return "its factors are not both float64 or complex128, as its sums are"
+        return "its factors are not both of the type of its sums"
     if not any(one.input_type == dace.int8 for one in arch.instructions):
         return f"{arch} has no int8 tensor cores"
     if any(type(one) is not Matrix or any(one.folds) for one in factors):
@@ -77,15 +104,9 @@ def why_no_residues(arch: GpuArch, product: Product) -> str:
     return ""
 
 
-def gain_of(extents: tuple[Extent, ...], least_side: int) -> sympy.Expr:
-    """Not negative where they pay. Converting costs as 1/M + 1/N of the products, and reconstructing as 3/K."""
-    costs = (int_floor(weight * _ONE * least_side, at_least(1, n)) for weight, n in zip(_WEIGHTS, extents, strict=True))
-    return sympy.sympify(sum(_WEIGHTS) * _ONE - sum(costs))
-
-
 def tiling_within_cells(arch: GpuArch, product: Product) -> MmaTiling:
     """The fastest of those whose clusters never straddle two, and that leave K whole."""
-    legal = (dataclasses.replace(one, k_parts=1) for one in legal_tilings(arch, product, Constraints(strict=True)))
+    legal = (dataclasses.replace(one, k_parts=1) for one in staged_tilings(arch, product, Constraints()))
     fitting = [
         one for one in legal if not (one.swapped or one.cluster_k > 1 or any(CELL % n for n in one.cluster_shape))
     ]

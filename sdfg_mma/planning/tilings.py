@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -32,6 +31,7 @@ _MOST_SUMS_IN_GROUPS = 256  # bytes of a thread
 _USUAL_WIDTHS = 256, 160, 128, 64, 32  # of wgmma, whatever the sizes
 _FEW_ROWS = 16  # that a swapped tile holds, if M is symbolic
 _NARROWEST_PANEL = 64  # bytes
+_TOKEN_RATE = 4  # multiply-adds of an SM in a cycle, below which an instruction is only there so that code runs
 _SYMMETRIC_SIDE, _SYMMETRIC_WARPS, _LINE_LANES = 128, 8, 8
 
 
@@ -53,7 +53,8 @@ class Constraints:
         return self.block_size_hint is not None or self.wave_tile_hint is not None
 
     @property
-    def allow_vector_loop(self) -> bool:
+    def allow_plain_loops(self) -> bool:
+        """Whether plain multiply-adds may serve where they are faster than tensor cores."""
         return not (self.has_hints or self.strict)
 
 
@@ -66,7 +67,7 @@ def legal_tilings(
         return [symmetric_tiling(product)]
     if (
         min(m, n) <= FEW
-        and constraints.allow_vector_loop
+        and constraints.allow_plain_loops
         and not (only_direct or product.lookups or product.strip_axes)
     ):
         if product.is_symmetric_times_vector:
@@ -79,9 +80,14 @@ def legal_tilings(
     return legal
 
 
+def staged_tilings(arch: GpuArch, product: Product, constraints: Constraints) -> list[MmaTiling]:
+    """However narrow the result is."""
+    return _of_kind(arch, product, constraints, "staged")
+
+
 def _of_kind(arch: GpuArch, product: Product, constraints: Constraints, kind: Kind) -> list[MmaTiling]:
     arithmetic, refusal = Arithmetic.of(product), "inside a kernel only warp-level instructions serve"
-    for family in _families(arch, arithmetic, constraints.block_size_hint, constraints.precision):
+    for family in _families(arch, arithmetic, constraints):
         if kind == "staged":
             wanted = _instructions_that_fit(arch, product, family, constraints)
         else:
@@ -130,16 +136,15 @@ def _can_walk_groups(tiling: MmaTiling) -> bool:
     return tiling.cluster_k == 1 and (bool(tiling.loop.producer_threads) or sum_bytes <= _MOST_SUMS_IN_GROUPS)
 
 
-@functools.cache
-def _families(
-    arch: GpuArch, arithmetic: Arithmetic, shape: tuple[int, int, int] | None, precision: str
-) -> list[list[MmaInstruction]]:
+def _families(arch: GpuArch, arithmetic: Arithmetic, constraints: Constraints) -> list[list[MmaInstruction]]:
     """The fastest first. The instructions of one differ only in n."""
-    instructions = arithmetic.instructions(arch, precision)
-    if shape is not None:
+    instructions = arithmetic.instructions(arch, constraints.precision)
+    if (shape := constraints.block_size_hint) is not None:
         if not (chosen := [one for one in instructions if one.shape == shape]):
             raise MmaError(f"{arch} has no {arithmetic} instruction of shape {shape}: use {shapes_of(instructions)}.")
         instructions = chosen
+    elif constraints.allow_plain_loops and not arithmetic.fastest(arch, constraints.precision).tensor_cores:
+        instructions = instructions[-1:]
     elif instructions[0].tensor_cores:
         instructions = instructions[:-1]
     families = itertools.groupby(instructions, key=lambda one: (one.threads, one.k, one.input_type, one.b_type))
@@ -241,10 +246,13 @@ def remark_on(arch: GpuArch, product: Product | Contraction, tiling: MmaTiling) 
     if tiling.loop.is_streaming:
         return "memory bandwidth bounds a product this narrow, so it uses no tensor cores"
     if not instruction.tensor_cores:
-        possible = arithmetic.instructions(arch, "full")[0].tensor_cores
-        return (
-            "the scalar record was asked for" if possible else f"{arch} has no tensor-core instruction for {arithmetic}"
-        )
+        if arithmetic.fastest(arch).tensor_cores:
+            return "the scalar record was asked for"
+        if arithmetic.instructions(arch, "full")[0].tensor_cores:
+            return f"on {arch} plain multiply-adds are faster than products of bfloat16 terms"
+        return f"{arch} has no tensor-core instruction for {arithmetic}"
+    if arch.rate(instruction) < _TOKEN_RATE:
+        return f"{arch} has next to no units for {arithmetic}, so its matrix instruction is no faster than plain ones"
     if tiling.splits:
         return f"{arithmetic} as {len(tiling.terms)} products of bfloat16 terms"
     if arithmetic.precision_of(instruction) == "fast":

@@ -13,7 +13,7 @@ from sdfg_mma.planning.formulas import Formula, Number
 from sdfg_mma.planning.in_load import in_load_conditions, in_load_tiling
 from sdfg_mma.planning.ranking import LARGE_PROBE, Ranking, size_of
 from sdfg_mma.planning.tilings import FEW, LARGE, Constraints, holds_strips, legal_tilings, vector_tiling
-from sdfg_mma.planning.winners import SizeClass, Winners, size_class, types_and_layout
+from sdfg_mma.planning.winners import SizeClass, Winners, winners_for
 from sdfg_mma.product.product import Product
 
 _MOST_VARIANTS = 6  # each lengthens every expansion, though only those that are launched are built
@@ -63,7 +63,7 @@ def choose_variants(arch: GpuArch, product: Product, constraints: Constraints, w
     )
     measured = {} if is_special else _applicable(product, constraints, winners, legal)
     rule = _Rule(arch, product)
-    is_constant = all(extent.is_number for extent in _extents(product))
+    is_constant = all(extent.is_number for extent in (*product.whole_extents, product.count))
     if not (is_constant and measured):
         for tiling in _most_useful(arch, tuple(legal), tuple(sizes)):
             rule.offer(tiling)
@@ -74,7 +74,7 @@ def choose_variants(arch: GpuArch, product: Product, constraints: Constraints, w
         explanations.insert(0, "Measured to be fastest up to {} x {} x {}, {} times: {}".format(*bounds, tiling))
     if in_load and conditions:
         rule.offer_only(in_load, where=" and ".join(conditions))
-    if constraints.allow_vector_loop and legal[0].is_staged and not (product.lookups or product.strip_axes):
+    if constraints.allow_plain_loops and legal[0].is_staged and not (product.lookups or product.strip_axes):
         for role, name, few in zip("BA", "mn", product.whole_extents, strict=False):
             if not few.is_number:
                 rule.offer_only(vector_tiling(product, role), where=f"_{name} <= {FEW}")
@@ -82,23 +82,14 @@ def choose_variants(arch: GpuArch, product: Product, constraints: Constraints, w
     return Variants(tuple(rule.tilings), "\n".join(rule.lines) if has_choice else "", "\n\n".join(explanations))
 
 
-def _extents(product: Product) -> tuple:
-    return *product.whole_extents, product.count
-
-
 def _applicable(
     product: Product, constraints: Constraints, winners: Winners, legal: list[MmaTiling]
 ) -> dict[SizeClass, MmaTiling]:
-    """Those that a call might fall under, and that read the same packed operands as the model's tilings."""
-    known = [size_class(int(extent))[0] if extent.is_number else None for extent in _extents(product)]
-    kind = types_and_layout(product, constraints.precision)
+    """Those that read the same packed operands as the model's tilings."""
     return {
         bounds: tiling
-        for (types, layout, bounds), tiling in sorted(winners.items(), key=lambda entry: entry[0])
-        if (types, layout) == kind
-        and all(own in (None, bound) for own, bound in zip(known, bounds, strict=True))
-        and any(reads_alike(tiling, one) for one in legal)
-        and holds_strips(product, tiling)
+        for bounds, (tiling, _) in winners_for(product, constraints.precision, winners).items()
+        if any(reads_alike(tiling, one) for one in legal) and holds_strips(product, tiling)
     }
 
 

@@ -10,6 +10,7 @@ import dace
 from dace.frontend.python.parser import DaceProgram
 
 from sdfg_mma.arch.gpus import ArchLike, GpuArch, get_arch, runs_on
+from sdfg_mma.arch.residues import RESIDUE_TYPES
 from sdfg_mma.building.build import Build
 from sdfg_mma.building.progress import Progress
 from sdfg_mma.emulator import Counters, Emulator
@@ -18,7 +19,6 @@ from sdfg_mma.frontend.source import Graph, Source, Specialization
 from sdfg_mma.graph.collector import collector_paused
 from sdfg_mma.nodes.headings import heading_of
 from sdfg_mma.passes.options import Options
-from sdfg_mma.planning.residues import WIDE
 from sdfg_mma.runtime.devices import Device, choose_device
 from sdfg_mma.runtime.kernels import Kernel, kernels_of
 from sdfg_mma.runtime.library import Library
@@ -169,7 +169,7 @@ def _as_a_guest(call: Callable[[], Any], bound: Arguments) -> Callable[[], Any]:
 
 def may_take_residues(sdfg: dace.SDFG) -> bool:
     """At sizes that only a call knows."""
-    return any(desc.dtype in WIDE and desc.free_symbols for desc in sdfg.arrays.values())
+    return any(desc.dtype in RESIDUE_TYPES and desc.free_symbols for desc in sdfg.arrays.values())
 
 
 def wanted_arch(sdfg: dace.SDFG, arch: ArchLike) -> GpuArch | None:

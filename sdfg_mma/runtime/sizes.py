@@ -13,7 +13,6 @@ from sdfg_mma.graph.extents import exact, range_length, substitute
 from sdfg_mma.graph.scopes import enclosing_nodes, in_outermost_symbols
 from sdfg_mma.nodes import ProductCheck
 from sdfg_mma.nodes.headings import LARGEST_EXTENT, TOO_LARGE
-from sdfg_mma.planning.residues import gain_of
 
 Values = dict[str, Any]
 Equation = tuple[Any, int]
@@ -50,8 +49,9 @@ class ProductSizes:
     def __init__(self, sdfg: dace.SDFG) -> None:
         checks = [(state, node) for node, state in sdfg.all_nodes_recursive() if isinstance(node, ProductCheck)]
         self._work = [_total_work(state, node) for state, node in checks]
-        sides = [(state, node) for state, node in checks if node.residue_side]
-        gains = (in_outermost_symbols(state.sdfg, gain_of(node.extents, node.residue_side)) for state, node in sides)
+        gains = (
+            in_outermost_symbols(state.sdfg, node.residue_gain) for state, node in checks if node.residue_gain != -1
+        )
         self._gains = [gain for gain in gains if gain is not None]
         certain = [(state, node) for state, node in checks if not _in_branch(state)]
         self._requirements = [

@@ -15,7 +15,7 @@ from sdfg_mma.arch.tiling import MmaTiling
 from sdfg_mma.cache import cache_dir
 from sdfg_mma.errors import MmaError
 from sdfg_mma.files import draft_of
-from sdfg_mma.planning.winners import Winners
+from sdfg_mma.planning.winners import Winner, Winners
 
 FORMAT = 1
 _KEY = ("card", "types", "layout", "size_class")
@@ -44,7 +44,7 @@ def load_winners(card: str, arch: GpuArch) -> Winners:
             warnings.warn(f"The tuning file {path} has a damaged entry, which is passed over: {error}", stacklevel=3)
             continue
         if tiling.fits(arch):  # one card may run code for several
-            winners[entry["types"], entry["layout"], tuple(entry["size_class"])] = tiling
+            winners[entry["types"], entry["layout"], tuple(entry["size_class"])] = Winner(tiling, entry.get("residues"))
     return winners
 
 
@@ -68,10 +68,10 @@ def store_winners(card: str, winners: Winners) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock"):
             entries = {tuple(map(str, map(entry.get, _KEY))): entry for entry in _read_or_set_aside(path)}
-            for (types, layout, bounds), tiling in winners.items():
+            for (types, layout, bounds), (tiling, takes_residues) in winners.items():
                 key = (card, types, layout, list(bounds))
                 entry = dict(zip(_KEY, key, strict=True)) | {"tiling": json.loads(tiling.to_json())}
-                entries[tuple(map(str, key))] = entry
+                entries[tuple(map(str, key))] = entry | ({} if takes_residues is None else {"residues": takes_residues})
             lines = ",\n".join(f"  {json.dumps(entries[key])}" for key in sorted(entries))
             with draft_of(path) as draft:
                 draft.write_text(f'{{"format": {FORMAT}, "winners": [\n{lines}\n]}}\n')
@@ -107,4 +107,5 @@ def stored_entries(path: Path) -> list[dict[str, Any]]:
 def _is_entry(entry: Any) -> bool:
     *texts, bounds = (entry[name] for name in _KEY)
     is_size_class = len(bounds) == 4 and all(type(bound) is int and 0 < bound < 2**62 for bound in bounds)
-    return is_size_class and all(isinstance(text, str) for text in texts) and isinstance(entry["tiling"], dict)
+    has_winner = isinstance(entry["tiling"], dict) and isinstance(entry.get("residues", False), bool)
+    return is_size_class and all(isinstance(text, str) for text in texts) and has_winner

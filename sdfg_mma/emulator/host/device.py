@@ -41,6 +41,10 @@ class Context:
     free_bytes: int | None = None  # if set, a larger allocation fails as on a GPU, and is no fault
     last_error: int = 0
 
+    def count_as_free(self, size: int) -> None:
+        if self.free_bytes is not None:
+            self.free_bytes += size
+
 
 class Device:
     def __init__(self, context: Context, arrays: list[np.ndarray], sm_count: int, max_steps: int, seed: int) -> None:

@@ -113,6 +113,7 @@ def _allocate(runtime: Runtime, into: int, size: int) -> int:
         raise Fault(f"out of memory: {size} bytes are more than the GPU has")
     if size:
         allocation = Allocation(size)
+        runtime.context.count_as_free(-size)
         runtime.context.allocations[allocation.address] = allocation
         put(into, "Q", allocation.address)
         if device := runtime.current_device():
@@ -138,6 +139,7 @@ def _free_in_stream(runtime: Runtime, address: int, stream: int) -> None:
     if address and address not in runtime.context.allocations:
         raise Fault(f"{address:#x} is not the start of a device allocation")
     allocation, device = runtime.context.allocations.pop(address, None), runtime.current_device()
+    runtime.context.count_as_free(allocation.size if allocation else 0)
     if allocation and device:
         device.free(allocation, runtime.checked("stream", stream))
 

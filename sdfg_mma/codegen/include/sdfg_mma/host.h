@@ -142,3 +142,7 @@ static void sdfg_mma_give_back(State *state, const void *memory) {
 #define sdfg_mma_fault_flag() sdfg_mma::fault_flag(sdfg_mma_kept_by(__state))
 #define sdfg_mma_has_workspace(...) sdfg_mma_has_workspace_in(__state, __VA_ARGS__)
 #define sdfg_mma_workspace(...) sdfg_mma_workspace_in(__state, __VA_ARGS__)
+#define sdfg_mma_hold(...) sdfg_mma::hold(sdfg_mma_kept_by(__state), __state->gpu_context->streams[0], __VA_ARGS__)
+#define sdfg_mma_held_bytes() sdfg_mma::held_bytes(sdfg_mma_kept_by(__state), __state->gpu_context->streams[0])
+#define sdfg_mma_must_fill(owner) sdfg_mma::must_fill(sdfg_mma_kept_by(__state), __state->gpu_context->streams[0], owner)
+#define sdfg_mma_release_holds() sdfg_mma::release_holds(sdfg_mma_kept_by(__state), __state->gpu_context->streams[0])

@@ -3,13 +3,14 @@
 
 #include <cstring>
 #include <map>
+#include <utility>
 #include <vector>
 
 #pragma GCC visibility push(hidden)
 namespace sdfg_mma {
 
 constexpr size_t MOST_TENSOR_MAPS = 1024, MOST_STREAMS = 8, FAULT_FLAG_BYTES = 64;
-constexpr size_t WORKSPACES = 11;  // as in nodes/host.py
+constexpr size_t WORKSPACES = 11, PARTS = 3, RESIDUES = 10;  // as in nodes/host.py
 
 inline bool operator<(const MapKey &left, const MapKey &right) { return std::memcmp(&left, &right, sizeof left) < 0; }
 
@@ -36,25 +37,41 @@ static void wait_for_device() {
   else cudaGetLastError(), cudaDeviceSynchronize();
 }
 
+struct Hold {
+  int64_t offset;
+  bool filled;
+};
+
 // What one stream, or one capture of a CUDA graph, works in.
 struct StreamMemory {
   std::vector<Buffer> buffers = std::vector<Buffer>(WORKSPACES);  // then the temporaries
   std::vector<Buffer> outgrown;  // a CUDA graph holds their addresses
+  std::map<int, Hold> holds;  // by their owners
+  int64_t held_bytes = 0;
   cudaStream_t stream = nullptr;
   bool captured = false;
   uint64_t last_use = 0;
 
   void *grow(Buffer &buffer, int64_t wanted) {
     if (buffer.bytes >= wanted) return buffer.memory;
+    Buffer &residues = buffers[RESIDUES];
+    // Products can do without residues, so those give way: but not to a reduction's parts, which they need themselves.
+    if (!replace(buffer, wanted) && residues.memory && &buffer != &buffers[PARTS]) replace(residues, 0), replace(buffer, wanted);
+    return buffer.memory;
+  }
+
+  bool replace(Buffer &buffer, int64_t wanted) {
+    if (&buffer == &buffers[RESIDUES])
+      for (auto &entry : holds) entry.second.filled = false;
     const int mode = exchange_capture_mode(cudaStreamCaptureModeRelaxed);  // any other forbids allocating in a capture
     if (captured) outgrown.push_back(buffer);
     else buffer.release();
-    buffer = {pool && !captured ? pool->take(wanted) : nullptr, wanted};  // a graph outlives its stream
+    buffer = {wanted && pool && !captured ? pool->take(wanted) : nullptr, wanted};  // a graph outlives its stream
     buffer.pooled = buffer.memory != nullptr;
-    if (!buffer.pooled && cudaMalloc(&buffer.memory, wanted) != cudaSuccess)
+    if (wanted && !buffer.pooled && cudaMalloc(&buffer.memory, wanted) != cudaSuccess)
       buffer = {}, cudaGetLastError();  // or the caller's next launch would report it as its own
     exchange_capture_mode(mode);
-    return buffer.memory;
+    return buffer.memory != nullptr;
   }
 
   const Buffer *one_from_the_pool() const {
@@ -147,6 +164,27 @@ void *borrow(Kept *kept, cudaStream_t stream, int64_t bytes) {
 
 void give_back(Kept *kept, cudaStream_t stream, const void *memory) {
   for (auto &buffer : kept->memory_of(stream).buffers) buffer.lent &= buffer.memory != memory;
+}
+
+int64_t hold(Kept *kept, cudaStream_t stream, int owner, int64_t bytes, int64_t limit) {
+  StreamMemory &own = kept->memory_of(stream);
+  if (own.holds.contains(owner)) return own.holds[owner].offset;
+  if (bytes <= 0 || own.held_bytes + bytes > limit) return -1;
+  own.holds[owner] = {own.held_bytes, false};
+  own.held_bytes += bytes;
+  return own.holds[owner].offset;
+}
+
+int64_t held_bytes(Kept *kept, cudaStream_t stream) { return kept->memory_of(stream).held_bytes; }
+
+bool must_fill(Kept *kept, cudaStream_t stream, int owner) {
+  auto &holds = kept->memory_of(stream).holds;
+  return !holds.contains(owner) || !std::exchange(holds[owner].filled, true);
+}
+
+void release_holds(Kept *kept, cudaStream_t stream) {
+  StreamMemory &own = kept->memory_of(stream);
+  own.holds.clear(), own.held_bytes = 0;
 }
 
 void free_fault_flag(int *flag) { cudaFreeHost(flag); }

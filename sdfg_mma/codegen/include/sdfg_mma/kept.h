@@ -37,6 +37,14 @@ void *workspace(Kept *kept, cudaStream_t stream, int slot, int64_t bytes);
 void *borrow(Kept *kept, cudaStream_t stream, int64_t bytes);
 void give_back(Kept *kept, cudaStream_t stream, const void *memory);
 
+// The front of the residues' workspace holds operands that a loop does not change, from one pass to the next.
+// `hold` returns the owner's offset, or -1 if all would take more than `limit`.
+int64_t hold(Kept *kept, cudaStream_t stream, int owner, int64_t bytes, int64_t limit);
+int64_t held_bytes(Kept *kept, cudaStream_t stream);
+// Whether the owner has yet to write its bytes, which it then must.
+bool must_fill(Kept *kept, cudaStream_t stream, int owner);
+void release_holds(Kept *kept, cudaStream_t stream);
+
 // Pinned memory in which kernels report bad data. Null if nobody watches it, or if there is no memory.
 int *fault_flag(Kept *kept);
 // The watcher finds it at `*place`, once it exists, and frees it.

@@ -1,4 +1,4 @@
-// float64 as integers, and those as one byte for each of some moduli. docs/float64.md has the proof.
+// Floats as integers, and those as one byte for each of some moduli. docs/residues.md has the proof.
 #pragma once
 
 #include "values.cuh"
@@ -7,10 +7,9 @@ namespace sdfg_mma {
 
 // ---- lines: the rows of A and the columns of B
 
-constexpr double LEAST_SQUARES = 0x1p-900, MOST_SQUARES = 0x1p900;
-
-SDFG_MMA_DEVICE bool is_in_range(double squares) { return squares >= LEAST_SQUARES && squares <= MOST_SQUARES; }
+SDFG_MMA_DEVICE bool is_in_range(double squares, double most) { return squares >= 1 / most && squares <= most; }
 SDFG_MMA_DEVICE double inverse_of_power(double power) { return __longlong_as_double((2046ll << 52) - __double_as_longlong(power)); }
+SDFG_MMA_DEVICE float inverse_of_power(float power) { return __int_as_float((254 << 23) - __float_as_int(power)); }
 
 template <class T>
 SDFG_MMA_DEVICE double squared(T value) {
@@ -22,43 +21,48 @@ template <class T>
 SDFG_MMA_DEVICE double taxicab(T value) { return fabs(component(value, 0)) + fabs(component(value, 1)); }
 
 // The largest power of two that keeps a line's 2-norm within the limit.
-SDFG_MMA_DEVICE double line_scale(double squares, double limit) {
-  return is_in_range(squares) ? __longlong_as_double(__double_as_longlong(limit / sqrt(squares)) & 0x7FFll << 52) : 1;
+SDFG_MMA_DEVICE double line_scale(double squares, double most, double limit) {
+  return is_in_range(squares, most) ? __longlong_as_double(__double_as_longlong(limit / sqrt(squares)) & 0x7FFll << 52) : 1;
 }
 
 // A line's share of the error's bound. A line of zeros is exact beside any other that is in range.
-SDFG_MMA_DEVICE float line_error(double squares, double norm, double scale, double depth, double factor) {
+SDFG_MMA_DEVICE float line_error(double squares, double most, double norm, double scale, double depth, double factor) {
   if (norm == 0) return -0x1p120f;
-  return is_in_range(squares) ? float((norm * scale + depth / 2) * factor) : __uint_as_float(0x7F800000);
+  return is_in_range(squares, most) ? float((norm * scale + depth / 2) * factor) : __uint_as_float(0x7F800000);
 }
 
 // ---- residues
 
-// Congruent to Factor * value, for a value under 2^62 in size.
-template <unsigned Modulus, unsigned Factor>
-SDFG_MMA_DEVICE uint32_t folded(int64_t value, uint32_t sum) {
+SDFG_MMA_DEVICE int32_t nearest_integer(float value) { return __float2int_rn(value); }
+SDFG_MMA_DEVICE int64_t nearest_integer(double value) { return __double2ll_rn(value); }
+
+// Congruent to sum + Factor * value, and less than 2^20 above the sum.
+template <unsigned Modulus, unsigned Factor, class Integer>
+SDFG_MMA_DEVICE uint32_t folded(Integer value, uint32_t sum) {
   constexpr auto weights = [](int first) {
     uint32_t packed = 0;
     for (int byte = 0; byte < 4; ++byte) packed |= uint32_t((1ull << 8 * (first + byte)) % Modulus * Factor % Modulus) << 8 * byte;
     return packed;
   };
-  constexpr uint32_t low = weights(0), high = weights(4), back = Modulus - (1ull << 62) % Modulus * Factor % Modulus;
-  const uint64_t positive = uint64_t(value) + (1ull << 62);
-  return __dp4a(uint32_t(positive), low, __dp4a(uint32_t(positive >> 32), high, sum + back));
+  constexpr uint64_t shift = 1ull << (8 * sizeof(Integer) - 1);
+  constexpr uint32_t low = weights(0), high = weights(4), back = Modulus - shift % Modulus * Factor % Modulus;
+  const uint64_t positive = uint64_t(value) + shift;
+  sum += back;
+  if constexpr (sizeof(Integer) == 8) sum = __dp4a(uint32_t(positive >> 32), high, sum);
+  return __dp4a(uint32_t(positive), low, sum);
 }
 
-// Of real + Root * imaginary, the nearest to zero.
-template <unsigned Modulus, unsigned Root>
-SDFG_MMA_DEVICE int8_t residue(int64_t real, int64_t imaginary) {
+// Of real + Root * imaginary, the nearest to zero. The quotient is exact for sums under 2^24.
+template <unsigned Modulus, unsigned Root, class Integer>
+SDFG_MMA_DEVICE int8_t residue(Integer real, Integer imaginary) {
   uint32_t sum = folded<Modulus, 1>(real, Modulus / 2);
   if constexpr (Root != 0) sum = folded<Modulus, Root>(imaginary, sum);
-  return int8_t(int(sum % Modulus) - int(Modulus / 2));
+  return int8_t(sum - __umulhi(sum, 0xFFFFFFFFu / Modulus + 1) * Modulus - Modulus / 2);
 }
 
 // Never more than the size of the value, counted in units.
-SDFG_MMA_DEVICE int8_t magnitude_below(int64_t real, int64_t imaginary, float per_unit) {
-  const float x = float(real), y = float(imaginary);
-  return int8_t(fminf(127, (imaginary ? sqrtf(x * x + y * y) : fabsf(x)) * per_unit));
+SDFG_MMA_DEVICE int8_t magnitude_below(float real, float imaginary, float per_unit) {
+  return int8_t(fminf(127, (imaginary ? sqrtf(real * real + imaginary * imaginary) : fabsf(real)) * per_unit));
 }
 
 // Of the next 16, or of fewer.
@@ -74,25 +78,32 @@ SDFG_MMA_DEVICE unsigned any_byte(const uint8_t *bytes, int count) {
 
 // ---- and back
 
+template <int Limbs>
 struct Weight {
-  uint32_t limbs[4], share;  // the lowest first; and its share of the moduli's product, in units of 2^-32
+  uint32_t limbs[Limbs], share;  // the lowest first; and its share of the moduli's product, in units of 2^-32
 };
 
+template <int Limbs>
 struct Remainder {
-  uint64_t limbs[4], share;
+  uint64_t limbs[Limbs], share;
 
-  SDFG_MMA_DEVICE void add(uint32_t residue, Weight weight) {
+  SDFG_MMA_DEVICE void add(uint32_t residue, Weight<Limbs> weight) {
 #pragma unroll
-    for (int limb = 0; limb < 4; ++limb) limbs[limb] += uint64_t(residue) * weight.limbs[limb];
+    for (int limb = 0; limb < Limbs; ++limb) limbs[limb] += uint64_t(residue) * weight.limbs[limb];
     share += uint64_t(residue) * weight.share;
   }
 
-  // `minus_product` is that of the moduli, negated modulo 2^128. All is exact until one rounding at the end.
-  SDFG_MMA_DEVICE double nearest_to_zero(Weight minus_product) {
+  // `minus_product` is that of the moduli, negated. All is exact until one rounding: two limbs to a float, four to a double.
+  SDFG_MMA_DEVICE auto nearest_to_zero(Weight<Limbs> minus_product) {
     add(uint32_t((share + (1u << 31)) >> 32), minus_product);
 #pragma unroll
-    for (int limb = 1; limb < 4; ++limb) limbs[limb] += limbs[limb - 1] >> 32;
-    uint64_t low = limbs[1] << 32 | uint32_t(limbs[0]), high = limbs[3] << 32 | uint32_t(limbs[2]);
+    for (int limb = 1; limb < Limbs; ++limb) limbs[limb] += limbs[limb - 1] >> 32;
+    const uint64_t low = limbs[1] << 32 | uint32_t(limbs[0]);
+    if constexpr (Limbs == 2) return __ll2float_rn(int64_t(low));
+    else return rounded(low, limbs[3] << 32 | uint32_t(limbs[2]));
+  }
+
+  static SDFG_MMA_DEVICE double rounded(uint64_t low, uint64_t high) {
     const bool is_negative = high >> 63;
     if (is_negative) low = -low, high = ~high + (low == 0);
     const int excess = 64 - __clzll(high);
