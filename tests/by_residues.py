@@ -46,11 +46,11 @@ def squared_errors(found, a, b):
     return (p @ r - q @ s - real) ** 2 + (p @ s + q @ r - imaginary) ** 2
 
 
-def check_bound(found, a, b):
+def check_bound(found, a, b, terms=None):
     """The classical one."""
     (a_sizes, _), (b_sizes, _) = (as_fractions(abs(one.astype(complex))) for one in (a, b))
     roundoff = Fraction(float(np.finfo(found.dtype).eps)) / 2
-    assert (squared_errors(found, a, b) <= (a.shape[1] * roundoff * (a_sizes @ b_sizes)) ** 2).all()
+    assert (squared_errors(found, a, b) <= ((terms or len(b)) * roundoff * (a_sizes @ b_sizes)) ** 2).all()
 
 
 def only_residues(run):

@@ -143,6 +143,5 @@ def test_plain_multiply_adds_are_most_of_their_loop_and_meet_no_bank_conflict(dt
     run(A=a, B=b, Y=y)
     assert (y == 64).all() and our_kernels(run) == ["pipelined"] and run.counters.bank_conflicts == 0
     loop = loops_with("FFMA", next(one for one in run.kernels if "pipelined" in one.name).sass)[0]
-    print(run.report[0].tiling, len(loop), sum("FFMA" in instruction for instruction in loop))
-    assert sum("FFMA" in instruction for instruction in loop) >= 0.78 * len(loop)
+    assert sum("FFMA" in instruction for instruction in loop) >= 0.85 * len(loop)
     assert all((one.spill_bytes, one.stack_bytes) == (0, 0) for one in run.kernels)

@@ -47,19 +47,22 @@ def test_two_products_hold_their_factors_for_one_run_of_their_loop():
 
 def test_a_held_batch_in_several_panels_and_one_that_has_no_room():
     @dace.program
-    def iterate(A: f64[2, N, 8], X: f64[8, 8], Y: f64[2, N, 8]):
+    def iterate(A: f32[2, N, 64], X: f32[2, 64, 8], Y: f32[2, N, 8]):
         for _ in range(2):
             Y += A @ X
             X[:] = X + 1
 
-    run = sdfg_mma.compile(iterate, "sm_80", "emulator", workspace_limit=6_400_000, **ALWAYS)
-    for rows, splits in ((770, None), (520, None)):
-        a, x, y = draw((2, rows, 8), (8, 8), (2, rows, 8))
+    run = sdfg_mma.compile(iterate, "sm_80", "emulator", workspace_limit=(limit := 2_200_000), **ALWAYS)
+    for rows, panels, splits_of_a in ((520, 2, 8), (260, 2, 4)):
+        a, x, y = draw((2, rows, 64), (2, 64, 8), (2, rows, 8), dtype=f32)
         wanted = y + a @ (2 * x + 1)
         run(a, x, y)
-        np.testing.assert_allclose(y, wanted, atol=1e-13)
-        print(rows, launched(run).count("residue_split"), launched(run).count("residue_join"))
-        assert only_residues(run) and run.counters.allocated_bytes <= 6_400_000
+        np.testing.assert_allclose(y, wanted, atol=1e-4)
+        assert (
+            launched(run).count("residue_join") == 4 * panels
+            and launched(run).count("residue_split") == 4 + splits_of_a
+        )
+        assert only_residues(run) and run.counters.allocated_bytes <= limit
 
 
 @dace.program

@@ -93,14 +93,15 @@ def test_the_count_of_mmas_and_the_bytes_that_each_pass_moves(dtype, traffic):
     run, (a, b), planes, cell = compiled(dtype), draw((256, 256), (256, 256), dtype=dtype), PLANES[dtype], 256**2
     np.testing.assert_allclose(run(a, b), a.astype(float) @ b, atol=256 * np.finfo(a.dtype).eps)
     assert executed(run, INT8) == 4 * (planes + 1) * 256**3 // (64 * 256 * 32)  # each is counted in four warps
-    passes = [(name, *own) for name, own in zip(launched(run), traffic, strict=True) if sum(own) > cell // 2]
+    passes = [(name, *own) for name, own in zip(launched(run), traffic, strict=True) if sum(own) > 0.9 * cell]
     norms, split = ("reduction", a.nbytes, 0), ("residue_split", a.nbytes, (planes + 1) * cell)
-    wanted = [norms, norms, split, split, ("warp_specialized", None, cell), ("residue_verdict", cell, 0)]
-    wanted += [("warp_specialized", planes * 2 * cell, planes * cell), ("residue_join", None, a.nbytes)]
-    print(passes)
+    # Each element of the result also reads the errors, or the scales, of its two lines.
+    guard = [("warp_specialized", 2 * cell + 8 * cell, cell), ("residue_verdict", cell, 0)]
+    join = ("residue_join", planes * cell + 1.5 * a.nbytes, a.nbytes)
+    wanted = [norms, norms, split, split, *guard, ("warp_specialized", planes * 2 * cell, planes * cell), join]
     assert [name for name, *_ in passes] == [name for name, *_ in wanted]  # so nothing is packed for the native kernel
     for (_, *found), (_, *least) in zip(passes, wanted, strict=True):
-        assert all(low is None or low <= own <= low + 0.15 * a.nbytes for own, low in zip(found, least, strict=True))
+        assert all(low <= own <= low + 0.15 * a.nbytes for own, low in zip(found, least, strict=True))
 
 
 def powers(step, count, dtype):
@@ -146,7 +147,7 @@ def test_inf_nan_and_overflow_are_the_native_kernels(special, dtype):
 
 @each_type
 def test_no_data_breaks_the_bound(dtype):
-    """Where the guard passes. Few values stray far, or it would hardly ever."""
+    """Few values stray far, or the guard would hardly ever pass."""
     bits, took_residues = 8 * np.finfo(dtype.type).dtype.itemsize, []
     usual = st.floats(0.25, 4, width=bits) | st.floats(-4, -0.25, width=bits)
     strays = st.floats(2.0**-12, 2.0**12, width=bits) | st.sampled_from([0.0, 2.0**-30, -(2.0**30)])
@@ -158,8 +159,8 @@ def test_no_data_breaks_the_bound(dtype):
         a, b = lines[:6].copy(), lines[6:].T.copy()
         found = small(dtype)(a, b)
         took_residues.append(only_residues(small(dtype)))
-        if took_residues[-1] or not residue_system(dtype).is_complex:
-            check_bound(found, a, b)
+        # Natively, a complex sum is a real one of twice the length, and float32's terms drop their smallest products.
+        check_bound(found, a, b, terms=None if took_residues[-1] or dtype == f64 else 2 * len(b) + 2)
 
     check()
     assert any(took_residues)
@@ -259,7 +260,8 @@ def test_at_large_constant_sizes_the_int8_loop_is_short_and_nothing_spills(dtype
     assert f"{PLANES[dtype]} int8 products of residues from about" in run.report[0].reason
     loops = [loops_with("IGMMA.64x256x32", one.sass)[0] for one in run.kernels if "IGMMA" in one.sass]
     print([len(loop) for loop in loops], [(one.name, one.registers) for one in run.kernels])
-    assert len(loops) == 2 and all(len(loop) <= 64 for loop in loops)
+    assert all(one.registers <= 128 for one in run.kernels if "residue_" in one.name)  # so that two blocks fit an SM
+    assert len(loops) == 2 and all(len(loop) <= 48 for loop in loops)
     assert all(one.spill_bytes == 0 and "C75" not in one.compiler_messages for one in run.kernels)
 
 

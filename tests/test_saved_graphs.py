@@ -47,7 +47,7 @@ SAVED = {
 }
 # These hold the fused nodes, and the parts of the snapshot format that no expansion has.
 UNEXPANDED = ["fused_product", "fused_scales", "fused_chain", "fused_groups", "fused_maps", "state_machine", "everyday"]
-UNEXPANDED += ["fused_relations", "fused_attention", "attention"]
+UNEXPANDED += ["fused_relations", "fused_attention", "attention", "residues"]
 
 
 def load(file):
@@ -129,6 +129,17 @@ def test_a_saved_attention_runs(name):
     weights = np.exp(q.astype(float) @ k.T / 4)
     np.testing.assert_allclose(found, weights / weights.sum(axis=1, keepdims=True) @ v, atol=2e-3)
     assert launched(run) == ["attention_warp_specialized"]
+
+
+@pytest.mark.parametrize("is_simplified", [False, True])
+def test_the_saved_loop_over_residues_converts_its_matrix_once_in_each_call(is_simplified):
+    sdfg = load(FOLDER / "residues.sdfg")
+    if is_simplified:
+        sdfg.simplify()
+    run = sdfg_mma.compile(sdfg, device="emulator")
+    for value in (1, 2):
+        run(A=np.full((8, 8), value, np.float32), X=(x := np.ones((8, 8), np.float32)))
+        assert (x == (8 * value) ** 3).all() and launched(run).count("residue_split") == 4
 
 
 def test_the_saved_grouped_product_expands_and_runs():

@@ -41,6 +41,7 @@ from sdfg_mma.nodes import (
     TmaLoad,
     TmaStore,
     WarpAny,
+    WarpUniform,
     WaveIndex,
 )
 from sdfg_mma.nodes.fragments import Fragments
@@ -136,6 +137,9 @@ class DeviceBuilder(FragmentBlocks):
 
     def in_any_lane(self, name: str, value: Extent) -> dace.symbol:
         return self.result_of(WarpAny(name, value=value))
+
+    def make_uniform(self, variable: dace.symbol) -> None:
+        self.results_of(WarpUniform(f"same_{variable}", value=variable), [variable])
 
     def report(self, fault: DataFault, flag: dace.Memlet) -> None:
         self.append(ReportFault("report", fault=fault.name), _flag=flag)

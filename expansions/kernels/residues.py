@@ -89,7 +89,7 @@ def launch_split(
     host: HostBuilder, arch: GpuArch, system: ResidueSystem, lines: Lines, unit_bits: Extent, run: Pair
 ) -> None:
     """`run` is the start and the length of a part of K."""
-    g, shape = KernelBuilder(host, "residue_split", arch), split_shape(lines.source)
+    g, shape = KernelBuilder(host, "residue_split", arch), split_shape(lines.source, system.dtype)
     source = lines.source.window((0, run[0]), (lines.source.shape[0], run[1]))
     planes = Matrix.whole(*lines.planes, plane := host.index("plane"))
     planes = dataclasses.replace(planes, shape=(sympy.sympify(lines.padded), planes.shape[1]))

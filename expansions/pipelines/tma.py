@@ -90,6 +90,8 @@ class TmaPipeline:
     def consume(self, work: WorkTile) -> Iterator["TmaStage"]:
         """The loop is never unrolled: that made nvcc zero wgmma's accumulators twice."""
         g, stages, (first, stop) = self.g, self.stages, work.k_blocks
+        if work.is_conditional:  # past a branch, ptxas would work out wgmma's descriptors in each lane
+            g.make_uniform(stages.index)
         with g.branch("any_block", stop > first):
             with g.loop("k_block", first, stop, unroll=1) as k_block:
                 self.wait_until_full()

@@ -1,5 +1,6 @@
 """Only the tiles in those cells of the result that a guard has passed, or only those in the others."""
 
+import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -60,4 +61,4 @@ class CellScheduler:
     @contextmanager
     def tiles(self, g: DeviceBuilder) -> Iterator[WorkTile]:
         with self._inner.tiles(g) as work, self._cells.if_wanted(g, work.origin):
-            yield work
+            yield dataclasses.replace(work, is_conditional=True)

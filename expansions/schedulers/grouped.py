@@ -87,4 +87,4 @@ class PickingScheduler:
                 g.load_index(one.index, one.array.element(one.position), one.extent, self._flag) for one in self._picks
             ]
             with g.branch("valid_picks", sympy.And(*valid)):
-                yield work
+                yield dataclasses.replace(work, is_conditional=True)

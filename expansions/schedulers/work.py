@@ -22,6 +22,7 @@ class WorkTile:
     k_blocks: Pair  # the first, and where they stop
     k_elements: Pair  # the same in elements, less any padding
     may_be_empty: bool = False  # whether it may have no K block
+    is_conditional: bool = False  # whether the scheduler passes over some tiles
     goes_on: bool = False  # whether the K blocks of another term follow
     slice: Extent = 0  # of split-K
     row_limit: Extent | None = None  # where its rows end, if before the result's do

@@ -34,7 +34,7 @@ from sdfg_mma.nodes.host import (
     WorkspaceOrMatrix,
     WorkspaceTest,
 )
-from sdfg_mma.nodes.indices import IndexLoad, ReportFault, WarpAny
+from sdfg_mma.nodes.indices import IndexLoad, ReportFault, WarpAny, WarpUniform
 from sdfg_mma.nodes.mma import FragmentMma
 from sdfg_mma.nodes.packing import TilePack
 from sdfg_mma.nodes.patches import PatchCopy
@@ -120,6 +120,7 @@ __all__ = [
     "Trmm",
     "VariantChoice",
     "WarpAny",
+    "WarpUniform",
     "WaveIndex",
     "Workspace",
     "WorkspaceOrMatrix",

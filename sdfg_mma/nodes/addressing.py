@@ -55,14 +55,21 @@ class Addressing:
     def element_past(self, own: Pair, shift: Pair, k_axis: int) -> str:
         """The window's start along K counts as a shift too, since it is a constant in an unrolled loop."""
         top, left = (self._origin[axis] * int(axis == k_axis) for axis in (0, 1))
-        own, shift, in_vector = (own[0] - top, own[1] - left), (shift[0] + top, shift[1] + left), ""
+        own, shift = (own[0] - top, own[1] - left), (shift[0] + top, shift[1] + left)
+        if sympy.expand(own[k_axis] + self._origin[k_axis]) != 0:
+            return f"sdfg_mma::at_byte({self.connector}, {self._offset_past(own, shift)})"
+        # All lanes are at one depth, so a step along K within a vector is an immediate too.
         assert self.tile is not None
-        if self.tile.contiguous_axis == k_axis and sympy.expand(own[k_axis] + self._origin[k_axis]) == 0:
-            # All lanes are at one depth, so a step within a vector is an immediate too.
-            steps = shift[k_axis] % (VECTOR_BYTES // self.tile.element_bytes)
-            shift = (shift[0], shift[1] - steps) if k_axis else (shift[0] - steps, shift[1])
-            in_vector = f" + {in_32_bits(steps * self.tile.element_bytes)}"
-        return f"sdfg_mma::at_byte({self.connector}, {self._offset_past(own, shift)}{in_vector})"
+        in_vector = VECTOR_BYTES // self.tile.element_bytes if self.tile.contiguous_axis == k_axis else 1
+        steps = shift[k_axis] % in_vector
+        own_offset, periods = self._parts_past(
+            own, (shift[0], shift[1] - steps) if k_axis else (shift[0] - steps, shift[1])
+        )
+        # With the stage outside, the compiler would hold each sum of the other two in a register.
+        base = f"sdfg_mma::whole({self.connector}_tile + {own_offset})"
+        return (
+            f"sdfg_mma::at_byte({self.connector}, {base} + {periods} + {in_32_bits(steps * self.tile.element_bytes)})"
+        )
 
     def vector_tests(self, axis: int, width: int) -> list[str]:
         """Whether this call's lines are contiguous, and every `width` elements of them are aligned."""
@@ -87,12 +94,14 @@ class Addressing:
 
     def _offset_past(self, own: Pair, shift: Pair) -> str:
         """That of a thread's own position plus a shift that all share. Whole periods of it become an immediate."""
+        own_offset, periods = self._parts_past(own, shift)
+        return f"{self.connector}_tile + sdfg_mma::whole({own_offset}) + {periods}"
+
+    def _parts_past(self, own: Pair, shift: Pair) -> tuple[str, str]:
         assert self.tile is not None
         whole = [period * (step // period) for step, period in zip(shift, self.tile.period, strict=True)]
         position = (self._origin[axis] + own[axis] + shift[axis] - whole[axis] for axis in (0, 1))
-        periods = self.tile.linear_offset(*whole)
-        own_offset = in_32_bits(self.tile.offset(*position))
-        return f"{self.connector}_tile + sdfg_mma::whole({own_offset}) + {in_32_bits(periods)}"
+        return in_32_bits(self.tile.offset(*position)), in_32_bits(self.tile.linear_offset(*whole))
 
     def unswizzled_offset(self, row: Extent, column: Extent) -> str:
         """Bytes from the container's start, as TMA and wgmma count them."""

@@ -49,6 +49,17 @@ class ReportFault(Block):
 
 
 @properties.make_properties
+class WarpUniform(Block):
+    """_result = a value that all lanes of the warp have, in a way that tells ptxas so."""
+
+    writes = ("_result",)
+    value = properties.SymbolicProperty(default=0, desc="The same in each lane")
+
+    def lower(self, site: Site) -> str:
+        return f"_result = __shfl_sync(0xffffffff, {in_32_bits(self.value)}, 0);"
+
+
+@properties.make_properties
 class WarpAny(Block):
     """_result = whether the value is not 0 in some lane of the warp."""
 

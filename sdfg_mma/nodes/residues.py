@@ -1,5 +1,6 @@
 """The blocks at the two ends of a product by residues, and the one that says which cells it may compute."""
 
+import dace
 import sympy
 from dace import properties
 
@@ -16,12 +17,14 @@ from sdfg_mma.nodes.fragments import FragmentBlock
 from sdfg_mma.product.matrix import Matrix
 
 SPLIT_THREADS = 256
+_THREAD_BYTES = 64  # of the values that a thread splits; with more, an SM has registers for one block only
 _PAIR = sympy.Symbol("_pair", integer=True, nonnegative=True)
 
 
-def split_shape(lines: Matrix) -> tuple[int, int]:
+def split_shape(lines: Matrix, sums: dace.typeclass) -> tuple[int, int]:
     """Of a block's tile. Neighbouring threads read neighbours in memory, and write whole sectors."""
-    return (32, 128) if lines.layout.contiguous_axis == COLUMNS else (128, 32)
+    depth = 128 if lines.layout.contiguous_axis == COLUMNS else 32
+    return SPLIT_THREADS * _THREAD_BYTES // sums.bytes // depth, depth
 
 
 def _first(site: Site, connector: str) -> str:
@@ -48,15 +51,14 @@ class ResidueSplit(MatrixBlock):
         site.require(site.block_threads(WARP) == SPLIT_THREADS, f"its block must have {SPLIT_THREADS} threads")
         for connector in (*self.reads, *self.writes):
             site.require_storage(connector, Storage.GPU_Global)
-        self.check_window(site, split_shape(self.matrix(site)))
+        self.check_window(site, split_shape(self.matrix(site), as_dtype(self.sums)))
 
     def lower(self, site: Site) -> str:
         source, system = self.addressing(site), residue_system(as_dtype(self.sums))
-        planes, lanes = (
-            Addressing("_planes", Matrix.of(site.sdfg, site.memlet("_planes"), first=True)),
-            split_shape(source.matrix)[1] // VECTOR_BYTES,
-        )
-        row, column = LANE // lanes, VECTOR_BYTES * (LANE % lanes)
+        planes = Addressing("_planes", Matrix.of(site.sdfg, site.memlet("_planes"), first=True))
+        run = _THREAD_BYTES // system.dtype.bytes
+        lanes = split_shape(source.matrix, system.dtype)[1] // run
+        row, column = LANE // lanes, run * (LANE % lanes)
         zero, has_two = f"sdfg_mma::zero<{source.matrix.dtype.ctype}>()", is_complex(source.matrix.dtype)
         imaginary = f"{'-' * self.conjugated}sdfg_mma::component(_element, 1)"
         read = [
@@ -79,12 +81,12 @@ class ResidueSplit(MatrixBlock):
                 f"if ({ROW} < {rows} && {COLUMN} < {columns}) {{",
                 f"const auto _scale = {ROW} < {self.extent(0)} ? {_first(site, '_scales')}[{ROW}] : 1;",
                 f"const float _per_unit = ldexpf(1 - 0x1p-20f, -int{in_32_bits(self.unit_bits)});",
-                f"int{8 * system.real_type.bytes}_t _real[{VECTOR_BYTES}], _imaginary[{VECTOR_BYTES}];",
-                unrolled(VALUE, VECTOR_BYTES, *read),
+                f"int{8 * system.real_type.bytes}_t _real[{run}], _imaginary[{run}];",
+                unrolled(VALUE, run, *read),
                 f"auto *_first = reinterpret_cast<int8_t *>(&{planes.element});",
-                f"sdfg_mma::Vector<int8_t, {VECTOR_BYTES}> _vector;",
+                f"sdfg_mma::Vector<int8_t, {run}> _vector;",
                 *(
-                    unrolled(VALUE, VECTOR_BYTES, f"_vector.values[{VALUE}] = {value};")
+                    unrolled(VALUE, run, f"_vector.values[{VALUE}] = {value};")
                     + f"\nsdfg_mma::store(_first + {number} * {stride}, _vector);"
                     for number, value in enumerate(values)
                 ),
