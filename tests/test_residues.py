@@ -259,7 +259,6 @@ def test_at_large_constant_sizes_the_int8_loop_is_short_and_nothing_spills(dtype
     run = sdfg_mma.compile(product_of(dtype), "sm_90", "emulator", symbols=dict.fromkeys("MNK", 8192))
     assert f"{PLANES[dtype]} int8 products of residues from about" in run.report[0].reason
     loops = [loops_with("IGMMA.64x256x32", one.sass)[0] for one in run.kernels if "IGMMA" in one.sass]
-    print([len(loop) for loop in loops], [(one.name, one.registers) for one in run.kernels])
     assert all(one.registers <= 128 for one in run.kernels if "residue_" in one.name)  # so that two blocks fit an SM
     assert len(loops) == 2 and all(len(loop) <= 48 for loop in loops)
     assert all(one.spill_bytes == 0 and "C75" not in one.compiler_messages for one in run.kernels)

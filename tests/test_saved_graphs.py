@@ -131,6 +131,7 @@ def test_a_saved_attention_runs(name):
     assert launched(run) == ["attention_warp_specialized"]
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("is_simplified", [False, True])
 def test_the_saved_loop_over_residues_converts_its_matrix_once_in_each_call(is_simplified):
     sdfg = load(FOLDER / "residues.sdfg")

@@ -22,7 +22,7 @@ from sdfg_mma.expansions.kernels.reduction import launch_nest
 from sdfg_mma.expansions.schedulers.cells import Cells, CellScheduler
 from sdfg_mma.expansions.schedulers.raster import RasterScheduler
 from sdfg_mma.graph.edits import point
-from sdfg_mma.graph.extents import Extent, at_most
+from sdfg_mma.graph.extents import Extent, at_most, exact, symbols_of
 from sdfg_mma.nodes import AnyByte, ResidueJoin, ResidueSplit
 from sdfg_mma.nodes.residues import SPLIT_THREADS, split_shape
 from sdfg_mma.planning.plan import Plan
@@ -90,11 +90,12 @@ def launch_split(
 ) -> None:
     """`run` is the start and the length of a part of K."""
     g, shape = KernelBuilder(host, "residue_split", arch), split_shape(lines.source, system.dtype)
-    source = lines.source.window((0, run[0]), (lines.source.shape[0], run[1]))
+    source = lines.source.window((0, run[0]), _used(g, (lines.source.shape[0], run[1])))
     planes = Matrix.whole(*lines.planes, plane := host.index("plane"))
     planes = dataclasses.replace(planes, shape=(sympy.sympify(lines.padded), planes.shape[1]))
     down, across = (int_ceil(n, own) for n, own in zip(planes.shape, shape, strict=True))
     row, column = g.let("row", shape[0] * int_floor(g.block, across)), g.let("column", shape[1] * CMod(g.block, across))
+    planes = dataclasses.replace(planes, shape=_used(g, planes.shape))
     target = dataclasses.replace(
         planes.window((row, column), shape, (True, True)), batch=((plane, planes.desc.shape[0]),)
     )
@@ -134,6 +135,7 @@ def launch_verdict(host: HostBuilder, arch: GpuArch, failures: Matrix, cells: Ce
     """A warp for each cell."""
     g, (down, across) = KernelBuilder(host, "residue_verdict", arch), (int_ceil(n, CELL) for n in failures.shape)
     origin = g.let("row", CELL * int_floor(g.block, across)), g.let("column", CELL * CMod(g.block, across))
+    failures = dataclasses.replace(failures, shape=_used(g, failures.shape))
     with cells.if_wanted(g, origin):
         g.append(
             AnyByte("any_failure"),
@@ -172,6 +174,12 @@ def launch_join(host: HostBuilder, plan: Plan, residues: Container, panels: tupl
         work = RasterScheduler(plan.space).at(g, (cells.origin[0] + within.row, cells.origin[1] + within.column))
         ApplyScales(g, plan, store_directly(g, plan)).store(WaveTile(sums, offset), work)
     g.launch(scheduler.clusters, tiling.threads)
+
+
+def _used(g: KernelBuilder, shape: Pair) -> tuple[sympy.Expr, sympy.Expr]:
+    """DaCe takes a symbol that only ends a memlet's range for unused, and warns."""
+    rows, columns = (g.assign(g.variable("extent"), n) if symbols_of([n]) else exact(n) for n in shape)
+    return rows, columns
 
 
 def _from(vector: Container, first: Extent) -> dace.Memlet:
