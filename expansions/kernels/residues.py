@@ -23,7 +23,7 @@ from sdfg_mma.expansions.schedulers.cells import Cells, CellScheduler
 from sdfg_mma.expansions.schedulers.raster import RasterScheduler
 from sdfg_mma.graph.edits import point
 from sdfg_mma.graph.extents import Extent, at_most, exact, symbols_of
-from sdfg_mma.nodes import AnyByte, ResidueJoin, ResidueSplit
+from sdfg_mma.nodes import AnyByte, Evaluate, ResidueJoin, ResidueSplit
 from sdfg_mma.nodes.residues import SPLIT_THREADS, split_shape
 from sdfg_mma.planning.plan import Plan
 from sdfg_mma.planning.residues import CELL
@@ -178,7 +178,7 @@ def launch_join(host: HostBuilder, plan: Plan, residues: Container, panels: tupl
 
 def _used(g: KernelBuilder, shape: Pair) -> tuple[sympy.Expr, sympy.Expr]:
     """DaCe takes a symbol that only ends a memlet's range for unused, and warns."""
-    rows, columns = (g.assign(g.variable("extent"), n) if symbols_of([n]) else exact(n) for n in shape)
+    rows, columns = (g.result_of(Evaluate("extent", value=n)) if symbols_of([n]) else exact(n) for n in shape)
     return rows, columns
 
 
