@@ -3,6 +3,7 @@
 import functools
 
 import dace
+import ml_dtypes
 import numpy as np
 import pytest
 from counting import executed, launched, reasons
@@ -182,6 +183,25 @@ def test_huge_scores_are_numpys():
     for name, array in in_numpy(cases.normalized_after, arguments, SIZES, np.float64).items():
         assert np.isnan(array[0]).all() and np.isfinite(array[1:]).all()
         np.testing.assert_allclose(found[name], array, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize(("dtype", "subtracts"), [(bf16, True), (bf16, False), (f32, True), (f64, True)], ids=str)
+def test_values_at_either_end_of_their_range_are_averaged(dtype, subtracts):
+    @dace.program
+    def averaged(Q: dtype[S, 32], K: dtype[T, 32], V: dtype[T, 32], Out: dtype[S, 32]):
+        s = (Q @ K.T) * np.float32(0.125)
+        p = np.exp(s - np.max(s, axis=1, keepdims=True)) if subtracts else np.exp(s)
+        Out[:] = (p / np.sum(p, axis=1, keepdims=True)).astype(dtype) @ V
+
+    run, limits = compiled(averaged), ml_dtypes.finfo(dtype.type)
+    for keys in (150, 1100):  # the second in slices
+        q, k = normal((9, 32), (keys, 32), dtype=dtype.type)
+        v = np.resize(np.array([limits.max / 2, 64 * limits.tiny], dtype.type), (keys, 32))
+        run(q, k, v, found := np.empty_like(q))
+        np.testing.assert_allclose(
+            found.astype(float) / v[0].astype(float), 1, rtol=2**-6 if dtype == bf16 else keys * limits.eps
+        )
+        assert all(name.startswith("attention") for name in launched(run))
 
 
 def test_without_a_maximum_the_range_is_the_programs():

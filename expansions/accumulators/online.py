@@ -71,6 +71,9 @@ class OnlineRows:
         held |= self._compute("terms", scores, terms, held, key)
         for one in online.sums:
             terms_of_sum = self._within_range(one, held, count)
+            if one.shrink:
+                whole, terms_of_sum = terms_of_sum, g.fragments_like("shrunk", terms_of_sum, terms_of_sum.dtype)
+                g.scale_rows(whole, self._for_rows("shrink", [one.shrink], held)[one.shrink], terms_of_sum)
             if one.is_mixing:
                 weights, self._repair = terms_of_sum, held.get(one.repair or -1)
                 continue

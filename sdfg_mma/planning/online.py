@@ -1,11 +1,8 @@
 """Deriving the online form of an attention: the user's steps, rearranged to take one block of keys at a time.
 
-Each sum's term is separated into what changes from key to key, an exponential of the distance to a running extreme,
-and a late factor that the whole row shares. The late factor moves behind the sum. When the extreme moves from d to d',
-the sum r so far is repaired to h(r, d, d'). Both are proved before they are used.
+The late factor of each separated term moves behind its sum, and the sum is repaired whenever the extreme moves.
 """
 
-import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,17 +10,18 @@ import dace
 import numpy as np
 import sympy
 
-from sdfg_mma.arch.types import common_type, holds, is_integer, is_real_float
+from sdfg_mma.arch.types import can_leave_range, common_type, holds, is_real_float
 from sdfg_mma.codegen.guards import is_straight
 from sdfg_mma.errors import UnsupportedProduct
-from sdfg_mma.planning.step_formulas import SELECT, as_cuda, formula_of, with_plain_selections
+from sdfg_mma.planning.separation import Separated, StepReader, results_of, varying_of
+from sdfg_mma.planning.step_formulas import SELECT, as_cuda, with_plain_selections
 from sdfg_mma.product.attention import Axes
-from sdfg_mma.product.elementwise import MIXING, PRODUCT, Elementwise, Reduction, Step
-from sdfg_mma.product.writer import ProgramWriter
+from sdfg_mma.product.elementwise import MIXING, Elementwise, Reduction, Step
 
 NEUTRAL = {"max": -sympy.oo, "min": sympy.oo, "sum": sympy.S.Zero, MIXING: sympy.S.Zero}
 # Below this, one multiply-add gives exp2's argument within 2^-16. A larger maximum is subtracted first.
 _LARGEST_OFFSET = 256
+_POWER_OF_TWO = "ldexpf(1, int({}))"
 
 
 class Extreme(NamedTuple):
@@ -58,6 +56,7 @@ class Sum(NamedTuple):
     magnitude: Magnitude | None
     factor: int  # what it is multiplied by in the end
     is_mixing: bool
+    shrink: int | None = None  # what its terms are multiplied by, last of all
 
 
 @dataclass(frozen=True)
@@ -80,31 +79,16 @@ def derive(program: Elementwise, axes: Axes) -> Online:
     return _Derivation(with_plain_selections(program), axes).online()
 
 
-class _Separated(NamedTuple):
-    """term = own * exp(rate * (x - d)) * late, where d is the extreme of x."""
-
-    own: sympy.Expr
-    rate: sympy.Expr
-    late: sympy.Expr
-
-
 class _Derivation:
     def __init__(self, program: Elementwise, axes: Axes) -> None:
-        self._program, self._axes = program, axes
-        self._writer = ProgramWriter(dataclasses.replace(program, steps=()))
-        self._types = self._writer.types
-        self._producers = {value: step for step in program.steps for value in step.outputs.values()}
-        self._varying, self._waiting = _varying(program, axes), _results_of(program, program.reductions)
-        self._symbols: dict[sympy.Symbol, int] = {}
-        self._constants = _constants(program, axes)
-        self._formulas: dict[int, sympy.Expr] = {}
+        self._program, self._axes, self._steps = program, axes, StepReader(program, axes)
+        self._writer, self._types, self._reference = self._steps.writer, self._steps.types, self._steps.reference
         self._computed: dict[tuple, int] = {}
         self._starts: dict[int, int] = {}
         self._idle: dict[int, sympy.Expr] | None = {}
         self._extremes: dict[int, Extreme] = {}
         self._shift: Shift | None = None
-        self._reference = next((step for step in program.reductions if step.code in ("max", "min")), None)
-        reduced = [self._types[self._exact(step.source)] for step in program.reductions]
+        reduced = [self._types[self._steps.exact(step.source)] for step in program.reductions]
         if not all(is_real_float(self._types[step.target]) for step in program.reductions):
             raise UnsupportedProduct("it reduces integers or complex numbers")
         self._type = common_type(dace.float32, *(self._types[step.target] for step in program.reductions), *reduced)
@@ -112,13 +96,16 @@ class _Derivation:
 
     def online(self) -> Online:
         program, writer = self._program, self._writer
-        writer.steps += [step for step in program.steps if self._waiting.isdisjoint(step.outputs.values())]
-        terms = {step.target: self._separated(step) for step in program.reductions if step.code in ("sum", MIXING)}
+        writer.steps += [step for step in program.steps if self._steps.waiting.isdisjoint(step.outputs.values())]
+        terms = {
+            step.target: self._steps.separated(step) for step in program.reductions if step.code in ("sum", MIXING)
+        }
+        self._key_bits = self._room_for(program.mixing, terms)
         self._prepare_reference([one.rate for one in terms.values() if one.rate != 0])
         sums = []
         for step in program.steps:
             if not isinstance(step, Reduction):
-                writer.steps += [step] * (not self._waiting.isdisjoint(step.outputs.values()))
+                writer.steps += [step] * (not self._steps.waiting.isdisjoint(step.outputs.values()))
             elif step.target in terms:
                 sums.append(self._sum(step, terms[step.target]))
             else:
@@ -129,9 +116,9 @@ class _Derivation:
         program, extremes = self._writer.program, tuple(self._extremes.values())
         given = {one.total: frozenset([self._axes.column]) for one in sums if one.is_mixing}
         given |= {self._shift.result: frozenset([self._axes.key])} if self._shift else {}
-        varying = _varying(program, self._axes, given)
+        varying = varying_of(program, self._axes, given)
         running = [*(one.after for one in extremes), *self._starts, *given]
-        waiting = _results_of(program, [], running)
+        waiting = results_of(program, [], running)
         terms = [*(one.term for one in sums), *(one.source for one in extremes)]
         needed = program.needed_for(terms)
         inputs = (
@@ -141,104 +128,19 @@ class _Derivation:
         scores = tuple(value for value in used if value not in waiting and (value in terms or varying.get(value)))
         return Online(program, varying, scores, extremes, self._shift, sums, self._starts, self._idle)
 
-    # ---- reading the user's steps
-
-    def _exact(self, value: int) -> int:
-        """The first of the copies that hold the same number."""
-        step = self._producers.get(value)
-        if step and len(step.inputs) == 1 and not step.symbols:
-            ((name, source),), own = step.inputs.items(), sympy.Dummy(real=True)
-            if holds(self._types[value], self._types[source]) and formula_of(step, self._types, {name: own}) == own:
-                return self._exact(source)
-        return value
-
-    def _symbol(self, value: int) -> sympy.Expr:
-        value = self._exact(value)
-        known = self._constants.get(value, sympy.Dummy())
-        if known.is_Rational:
-            return known
-        facts = {"positive": True} if known.is_positive else {"negative": True} if known.is_negative else {}
-        self._symbols[symbol := sympy.Symbol(f"_v{value}", real=True, **facts)] = value
-        return symbol
-
-    def _read(self, step: Step, inputs: dict[str, sympy.Expr]) -> sympy.Expr | None:
-        """Each of the step's own symbols becomes a value."""
-        for name, (dtype, _) in step.symbols.items():
-            value = self._writer.new(dtype)
-            self._writer.steps.append(
-                own := Step(name, f"_to = {name}", {}, {"_to": value}, symbols={name: step.symbols[name]})
-            )
-            self._varying[value] = frozenset(own.counted_indices) & {self._axes.key}
-            inputs[name] = self._symbol(value)
-        is_whole = all(is_integer(self._types[value]) for value in step.inputs.values()) and step.inputs
-        formula = None if is_whole else formula_of(step, self._types, inputs)
-        return formula if isinstance(formula, sympy.Expr) else None
-
-    def _formula(self, value: int) -> sympy.Expr:
-        """In the values that wait for no reduction, in the reference, and in other values of the whole row."""
-        if value not in self._formulas:
-            step, formula = self._producers.get(value), None
-            if step and value in self._waiting and (self._varying[value] or self._carries_reference(value)):
-                formula = self._read(step, {name: self._formula(own) for name, own in step.inputs.items()})
-                if formula is None and self._varying[value]:
-                    raise UnsupportedProduct(
-                        f"its step {step.label} uses a row's reduction in a way that has no repair"
-                    )
-            self._formulas[value] = self._symbol(value) if formula is None else formula
-        return self._formulas[value]
-
-    def _carries_reference(self, value: int) -> bool:
-        """Unrounded, and past no other reduction."""
-        step, reference = self._producers.get(value), self._reference
-        if not (step and reference) or isinstance(step, Reduction):
-            return step is reference is not None
-        is_exact = holds(self._types[value], self._types[self._exact(reference.source)])
-        return is_exact and any(map(self._carries_reference, step.inputs.values()))
-
-    # ---- the rule
-
-    def _separated(self, step: Reduction) -> _Separated:
-        term, reference = self._formula(step.source), self._reference
-        x, d = (
-            (self._symbol(one) for one in (reference.source, reference.target)) if reference else sympy.symbols("x d")
-        )
-        own, rate, late = sympy.S.One, sympy.S.Zero, sympy.S.One
-        for factor in sympy.Mul.make_args(sympy.powsimp(sympy.factor_terms(term), combine="exp")):
-            if not self._waits(factor):
-                own *= factor
-            elif not self._varies(factor):
-                late *= factor
-            elif isinstance(factor, sympy.exp) and factor.has(d):
-                rate += (slope := -sympy.diff(factor.exp, d))
-                late *= sympy.exp(sympy.expand(factor.exp - slope * (x - d)))
-            else:
-                raise UnsupportedProduct("a sum's terms do not separate into a part for each key and one for the row")
-        if self._varies(rate) or self._waits(rate) or self._varies(late) or (rate != 0 and not own.is_polynomial(x)):
-            raise UnsupportedProduct("what it exponentiates is not the distance to its own extreme, and could overflow")
-        _prove(term, _Separated(own, rate, late), x, d)
-        return _Separated(own, rate, late)
-
-    def _varies(self, formula: sympy.Expr) -> bool:
-        return any(self._varying[self._symbols[symbol]] for symbol in formula.free_symbols)
-
-    def _waits(self, formula: sympy.Expr) -> bool:
-        return any(self._symbols[symbol] in self._waiting for symbol in formula.free_symbols)
-
-    # ---- writing the new steps
-
     def _compute(self, label: str, code: str, *formulas: sympy.Expr, dtype: dace.typeclass | None = None) -> int:
         """`code` is CUDA, with a place for each formula."""
         dtype, writer = dtype or self._type, self._writer
         if (key := (code, formulas, dtype)) not in self._computed:
             symbols = sorted({symbol for formula in formulas for symbol in formula.free_symbols}, key=str)
-            inputs = {one.name: writer.as_type(self._symbols[one], self._type) for one in symbols}
+            inputs = {one.name: writer.as_type(self._steps.symbols[one], self._type) for one in symbols}
             text = code.format(*(f"{self._type.ctype}({as_cuda(one, self._type)})" for one in formulas))
             self._computed[key] = writer.new(dtype)
             writer.steps.append(Step(label, f"_to = {text};", inputs, {"_to": self._computed[key]}, "CPP"))
         return self._computed[key]
 
     def _named(self, label: str, code: str, *formulas: sympy.Expr) -> sympy.Expr:
-        return self._symbol(self._compute(label, code, *formulas))
+        return self._steps.symbol(self._compute(label, code, *formulas))
 
     def _carried(self, start: sympy.Expr) -> int:
         number = repr(float(start))
@@ -247,13 +149,26 @@ class _Derivation:
         return value
 
     def _extreme(self, step: Reduction, source: int) -> Extreme:
-        if step.source in self._waiting or step.code == "prod":
+        if step.source in self._steps.waiting or step.code == "prod":
             raise UnsupportedProduct(f"its {step.code} along the keys has no repair")
         if self._idle is not None:
             self._idle[step.source] = NEUTRAL[step.code]
         before = self._carried(NEUTRAL[step.code])
         self._extremes[step.target] = Extreme(step.code, source, before, self._writer.new(self._type))
         return self._extremes[step.target]
+
+    def _room_for(self, mixing: Reduction | None, terms: dict[int, Separated]) -> sympy.Expr:
+        """The bits by which weights must shrink, lest their sum with the values overflow before it is divided."""
+        assert mixing is not None
+        if not (self._axes.column and can_leave_range(self._types[mixing.inputs["_with"]])):
+            return sympy.S.Zero
+        if terms[mixing.target].late.is_number:
+            return sympy.S.Zero
+        bits, keys = self._writer.new(dace.int32), {"_keys": (dace.int32, self._axes.size(self._axes.key))}
+        self._writer.steps.append(
+            Step("key_bits", "_to = 32 - __clz(max(_keys, 1) - 1);", {}, {"_to": bits}, "CPP", keys)
+        )
+        return self._steps.symbol(bits)
 
     def _prepare_reference(self, rates: list[sympy.Expr]) -> None:
         """Sets what the exponentials and the repairs are made of."""
@@ -267,7 +182,7 @@ class _Derivation:
         else:
             is_quick = False
         extreme = self._extreme(step, source)
-        self._x, self._before, after = (self._symbol(one) for one in (source, extreme.before, extreme.after))
+        self._x, self._before, after = (self._steps.symbol(one) for one in (source, extreme.before, extreme.after))
         # While all keys so far are masked, their terms are 0 and not NaN.
         self._guarded = (
             self._named("guard", "isinf({0}) ? 0 : {0}", after)
@@ -279,19 +194,19 @@ class _Derivation:
         if is_quick:
             self._slope = self._named("slope", "{}", rates[0] * self._scale / sympy.log(2))
             is_small, product = f"fabsf({{0}}) <= {_LARGEST_OFFSET}", self._guarded * self._slope
-            self._offset = self._named("offset", f"{is_small} ? {{0}} : 0", product)
+            self._offset = self._named("offset", f"({is_small} ? {{0}} : 0) + {{1}}", product, self._key_bits)
             amount = self._compute("shift", f"{is_small} ? 0 : {{1}}", product, self._guarded)
             self._writer.steps = list(map(self._without_division, self._writer.steps))
             self._shift = Shift(source, amount, self._writer.new(self._type))
 
     def _without_division(self, step: Step) -> Step:
         """A score's last bit is lost in its weight, and a division takes ten instructions."""
-        sources = [value for value in step.inputs.values() if self._varying.get(value)]
+        sources = [value for value in step.inputs.values() if self._steps.varying.get(value)]
         types = {self._types[value] for value in (*sources, *step.outputs.values())}
         if "/" not in step.code or len(sources) != 1 or step.symbols or types != {dace.float32}:
             return step
-        formula = self._read(step, {name: self._symbol(value) for name, value in step.inputs.items()})
-        factor = sympy.nan if formula is None else formula / self._symbol(sources[0])
+        formula = self._steps.read(step, {name: self._steps.symbol(value) for name, value in step.inputs.items()})
+        factor = sympy.nan if formula is None else formula / self._steps.symbol(sources[0])
         if not (factor.is_Rational and 2**-64 < abs(factor) < 2**64):
             return step
         (target,) = step.outputs.values()
@@ -302,24 +217,24 @@ class _Derivation:
     def _is_single(self, unscaled: tuple[int, sympy.Expr]) -> bool:
         """Whether float32 serves: only the scaling, which it then leaves out, may have been in float64."""
         others = (step for step in self._program.reductions if step is not self._reference)
-        return self._types[unscaled[0]] == dace.float32 and all(step.source in self._waiting for step in others)
+        return self._types[unscaled[0]] == dace.float32 and all(step.source in self._steps.waiting for step in others)
 
     def _unscaled(self, value: int) -> tuple[int, sympy.Expr]:
         """Another value, and the positive factor that leads from it to this one. The two have their maximum alike."""
-        value, writer = self._exact(value), self._writer
-        step = self._producers.get(value)
+        value, writer = self._steps.exact(value), self._writer
+        step = self._steps.producers.get(value)
         if step and step.code == SELECT:
             for kept, other in (("_kept", "_other"), ("_other", "_kept")):
-                if self._constants.get(step.inputs[other]) == -sympy.oo:
+                if self._steps.constants.get(step.inputs[other]) == -sympy.oo:
                     inner, factor = self._unscaled(step.inputs[kept])
                     inputs = step.inputs | {kept: inner, other: writer.as_type(step.inputs[other], self._types[inner])}
                     writer.steps.append(Step(step.label, SELECT, inputs, {"_to": writer.new(self._types[inner])}))
                     return len(self._types) - 1, factor
-        sources = [own for own in step.inputs.values() if self._varying[own]] if step else []
+        sources = [own for own in step.inputs.values() if self._steps.varying[own]] if step else []
         if step and len(sources) == 1 and holds(self._types[value], common_type(dace.float32, self._types[sources[0]])):
-            formula = self._read(step, {name: self._symbol(own) for name, own in step.inputs.items()})
-            factor = sympy.nan if formula is None else formula / self._symbol(sources[0])
-            if factor.is_positive and not self._varies(factor):
+            formula = self._steps.read(step, {name: self._steps.symbol(own) for name, own in step.inputs.items()})
+            factor = sympy.nan if formula is None else formula / self._steps.symbol(sources[0])
+            if factor.is_positive and not self._steps.varies(factor):
                 inner, further = self._unscaled(sources[0])
                 return inner, factor * further
         return writer.as_type(value, common_type(dace.float32, self._types[value])), sympy.S.One
@@ -330,48 +245,56 @@ class _Derivation:
             moved = sympy.exp(rate * (self._before - self._guarded))
             term = self._named("exp", "{}", sympy.exp(rate * (self._x - self._guarded)))
             return term, self._named("repair", "isinf({0}) ? 1 : {1}", self._before, moved)
-        shifted, code = self._symbol(self._shift.result), "sdfg_mma::quick_exp2(sdfg_mma::multiply_add({}, {}, -{}))"
+        shifted, code = (
+            self._steps.symbol(self._shift.result),
+            "sdfg_mma::quick_exp2(sdfg_mma::multiply_add({}, {}, -{}))",
+        )
         term = self._named("exp2", code, shifted, self._slope, self._offset)
         return term, self._named("repair", "sdfg_mma::quick_exp2({} * {})", self._before - self._guarded, self._slope)
 
-    def _sum(self, step: Reduction, parts: _Separated) -> Sum:
+    def _sum(self, step: Reduction, parts: Separated) -> Sum:
         (own, rate, late), repair, magnitude = parts, sympy.S.One, None
         is_mixing = step.code == MIXING and bool(self._axes.column)
         self._note_when_idle(step, parts)
-        own *= self._symbol(step.inputs["_with"]) if step.code == MIXING and not is_mixing else 1
+        own *= self._steps.symbol(step.inputs["_with"]) if step.code == MIXING and not is_mixing else 1
         if own.is_number and rate != 0:
             own, late = sympy.S.One, own * late
         is_bounded = own == 1 and self._decays(rate)
         if rate != 0:
             exponential, repair = self._exponential(rate)
             own *= exponential
-        term = self._symbols[own] if own in self._symbols else self._compute("term", "{}", own)
+        term = self._steps.symbols[own] if own in self._steps.symbols else self._compute("term", "{}", own)
         if (rate != 0 or late != 1) and not is_bounded:
             term = self._writer.as_type(term, self._type)
             magnitude = self._magnitude(own, repair)
-            repair = self._symbol(magnitude.decayed) / self._symbol(magnitude.after)
-            late *= self._symbol(magnitude.before)
+            repair = self._steps.symbol(magnitude.decayed) / self._steps.symbol(magnitude.after)
+            late *= self._steps.symbol(magnitude.before)
         total = self._writer.new(self._types[step.target]) if is_mixing else self._carried(sympy.S.Zero)
         if rate != 0:  # NumPy's terms are NaN where the extreme is not finite
-            extreme = self._symbol(self._reference.target)  # type: ignore[union-attr]
+            extreme = self._steps.symbol(self._reference.target)  # type: ignore[union-attr]
             factor = self._compute("factor", '{0} - {0} == 0 ? {1} : nanf("")', extreme, late)
         else:
             factor = self._compute("factor", "{}", late)
-        self._writer.steps.append(Step("total", "_to = _sum * _by", {"_sum": total, "_by": factor}, step.outputs))
-        return Sum(
-            term, total, None if repair == 1 else self._compute("repair", "{}", repair), magnitude, factor, is_mixing
-        )
+        is_shrunk = rate != 0 and self._shift is not None  # by the exponential's offset, for free
+        shrinks = self._key_bits != 0 and is_mixing and (magnitude is not None or not is_shrunk)
+        shrink = self._compute("shrink", _POWER_OF_TWO, -self._key_bits) if shrinks else None
+        inputs = {"_sum": total, "_by": factor}
+        if (bits := self._key_bits * (is_shrunk + shrinks)) != 0:
+            inputs["_growth"] = self._compute("growth", _POWER_OF_TWO, bits)
+        self._writer.steps.append(Step("total", f"_to = {' * '.join(inputs)}", inputs, step.outputs))
+        repaired_by = None if repair == 1 else self._compute("repair", "{}", repair)
+        return Sum(term, total, repaired_by, magnitude, factor, is_mixing, shrink)
 
     def _decays(self, rate: sympy.Expr) -> bool:
         """Whether the exponential is at most 1."""
         return bool(self._reference and (rate if self._reference.code == "max" else -rate).is_positive)
 
-    def _note_when_idle(self, step: Reduction, parts: _Separated) -> None:
+    def _note_when_idle(self, step: Reduction, parts: Separated) -> None:
         if self._idle is None or (parts.own.is_number and self._decays(parts.rate)):
             return
         own = parts.own.as_coeff_Mul()[1]
-        if parts.rate == 0 and own in self._symbols:
-            self._idle[self._symbols[own]] = sympy.S.Zero
+        if parts.rate == 0 and own in self._steps.symbols:
+            self._idle[self._steps.symbols[own]] = sympy.S.Zero
         else:
             self._idle = None
 
@@ -379,60 +302,14 @@ class _Derivation:
         least = sympy.Rational(float(np.finfo(self._type.type).tiny))
         before, after = self._carried(least), self._writer.new(self._type)
         decayed = self._compute(
-            "decayed", f"fmax({{}}, {self._type.ctype}({float(least)!r}))", self._symbol(before) * repair
+            "decayed", f"fmax({{}}, {self._type.ctype}({float(least)!r}))", self._steps.symbol(before) * repair
         )
-        inverse = self._compute("inverse", "{}", 1 / self._symbol(after))
+        inverse = self._compute("inverse", "{}", 1 / self._steps.symbol(after))
         return Magnitude(self._compute("size", "fabs({})", term), before, decayed, after, inverse)
 
     def _finish_extreme(self, step: Reduction) -> None:
         extreme = self._extremes.get(step.target) or self._extreme(step, step.source)
-        whole = self._symbol(extreme.before) * (self._scale if step is self._reference else 1)
+        whole = self._steps.symbol(extreme.before) * (self._scale if step is self._reference else 1)
         self._writer.steps.append(
             Step(step.code, "_to = _from", {"_from": self._compute("extreme", "{}", whole)}, step.outputs)
         )
-
-
-def _prove(term: sympy.Expr, parts: _Separated, x: sympy.Expr, d: sympy.Expr) -> None:
-    """The parts make up the term. The repair turns g(x, d) into g(x, d'), and distributes over sums."""
-    moved, r, s = sympy.symbols("moved r s", real=True)
-    g = parts.own * sympy.exp(parts.rate * (x - d))
-    ratio = sympy.powsimp(sympy.expand(sympy.exp(parts.rate * (x - moved)) / sympy.exp(parts.rate * (x - d))))
-    h = sympy.Lambda(r, r * ratio)
-    claims = term - g * parts.late, h(g) - g.xreplace({d: moved}), h(r + s) - h(r) - h(s)
-    if ratio.has(x) or any(sympy.expand(claim) != 0 and sympy.simplify(claim) != 0 for claim in claims):
-        raise UnsupportedProduct("the repair of a sum could not be proved")
-
-
-def _varying(
-    program: Elementwise, axes: Axes, given: dict[int, frozenset[str]] | None = None
-) -> dict[int, frozenset[str]]:
-    inner = {axes.key, axes.column}
-    found = (
-        dict.fromkeys(range(len(program.types)), frozenset[str]()) | {PRODUCT: frozenset([axes.key])} | (given or {})
-    )
-    found |= {value: frozenset(tensor.own_indices) & inner for value, tensor in program.loads}
-    for step in program.steps:
-        own = frozenset(step.counted_indices & inner).union(*(found[value] for value in step.inputs.values()))
-        found |= dict.fromkeys(step.outputs.values(), own - set(getattr(step, "over", ())))
-    return found
-
-
-def _results_of(program: Elementwise, steps: list[Reduction], values: list[int] | None = None) -> set[int]:
-    """All that is computed from these."""
-    found = {*(step.target for step in steps), *(values or ())}
-    for step in program.steps:
-        if not found.isdisjoint(step.inputs.values()):
-            found.update(step.outputs.values())
-    return found
-
-
-def _constants(program: Elementwise, axes: Axes) -> dict[int, sympy.Basic]:
-    """The values that are numbers, or formulas of the head sizes, which count as positive."""
-    heads = {head.name: sympy.Symbol(head.name, positive=True, integer=True) for head in axes.heads if head.is_Symbol}
-    found: dict[int, sympy.Basic] = {}
-    for step in program.steps:
-        names = {name: found[value] for name, value in step.inputs.items() if value in found}
-        names |= {name: heads[str(own)] for name, (_, own) in step.symbols.items() if str(own) in heads}
-        if isinstance(formula := formula_of(step, list(program.types), names), sympy.Expr):
-            found |= dict.fromkeys(step.outputs.values(), formula)
-    return found
