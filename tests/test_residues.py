@@ -254,6 +254,17 @@ def test_auto_goes_by_gpu_type_and_size(arch, dtype, side, options, takes_them):
     assert (entry.workspace_bytes > 3 * PLANES[dtype] * side**2) == takes_them
 
 
+def test_one_triangle_has_to_be_larger_to_pay():
+    def takes_them(side):
+        @dace.program
+        def gram(X: f64[side, side]):
+            return X.T @ X
+
+        return "residues" in sdfg_mma.optimize(gram.to_sdfg(), "sm_90")[0].reason
+
+    assert not takes_them(8192) and takes_them(9216)
+
+
 @each_type
 def test_at_large_constant_sizes_the_int8_loop_is_short_and_nothing_spills(dtype):
     run = sdfg_mma.compile(product_of(dtype), "sm_90", "emulator", symbols=dict.fromkeys("MNK", 8192))

@@ -43,7 +43,10 @@ class Crossover:
 
     def gain(self, product: Product, panel: Extents | None = None) -> sympy.Expr:
         """Not negative where they pay. `panel` is the part of the product that one conversion serves."""
-        gain = sympy.Integer(-1) if self.side is None else estimated_gain(panel or product.whole_extents, self.side)
+        m, n, k = panel or product.whole_extents
+        if product.half:  # as much is converted for half the products
+            m, n = int_floor(m, 2), int_floor(n, 2)
+        gain = sympy.Integer(-1) if self.side is None else estimated_gain((m, n, k), self.side)
         for bounds, won in self.measured.items():
             depth = _depth_within(bounds, (*product.whole_extents, product.count))
             gain = at_least(gain, depth) if won else at_most(gain, -1 - depth)

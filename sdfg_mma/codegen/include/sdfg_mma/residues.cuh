@@ -83,6 +83,7 @@ struct Weight {
   uint32_t limbs[Limbs], share;  // the lowest first; and its share of the moduli's product, in units of 2^-32
 };
 
+// Without default member initializers: in an array of two dimensions, CUDA 13.0 applies those only to the first row.
 template <int Limbs>
 struct Remainder {
   uint64_t limbs[Limbs], share;
