@@ -17,7 +17,7 @@ from sdfg_mma.graph.extents import Extent, at_most, round_up
 from sdfg_mma.planning.arithmetic import Arithmetic
 from sdfg_mma.planning.crossover import Crossover
 from sdfg_mma.planning.dispatch import Dispatch, plan_dispatch
-from sdfg_mma.planning.ranking import LARGE_PROBE, Probe, Ranking, size_of
+from sdfg_mma.planning.ranking import Ranking, size_of
 from sdfg_mma.planning.tilings import Constraints, staged_tilings
 from sdfg_mma.planning.variants import Variants
 from sdfg_mma.product.matrix import Matrix
@@ -68,10 +68,7 @@ class ResiduePlan:
 
 def plan_residues(dispatch: Dispatch, crossover: Crossover, limit: int, owners: Mapping[str, int]) -> ResiduePlan:
     product, arch = dispatch.product, dispatch.arch
-    # One tiling serves all sizes and cannot split K, so it must fill the GPU with the least result that takes residues.
-    side = crossover.side
-    tiling = tiling_within_cells(arch, product, (side // 2, side // 2, 3 * side, 1) if side else LARGE_PROBE)
-    native = plan_dispatch(arch, product, Variants((tiling,)))
+    native = plan_dispatch(arch, product, Variants((tiling_within_cells(arch, product),)))
     return ResiduePlan(residue_system(Arithmetic.of(product).sums), native, crossover, limit, owners)
 
 
@@ -107,10 +104,10 @@ def why_no_residues(arch: GpuArch, product: Product) -> str:
     return ""
 
 
-def tiling_within_cells(arch: GpuArch, product: Product, probe: Probe = LARGE_PROBE) -> MmaTiling:
+def tiling_within_cells(arch: GpuArch, product: Product) -> MmaTiling:
     """The fastest of those whose clusters never straddle two, and that leave K whole."""
     legal = (dataclasses.replace(one, k_parts=1) for one in staged_tilings(arch, product, Constraints()))
     fitting = [
         one for one in legal if not (one.swapped or one.cluster_k > 1 or any(CELL % n for n in one.cluster_shape))
     ]
-    return Ranking(arch, fitting, size_of(arch, product, probe))[0].tiling
+    return Ranking(arch, fitting, size_of(arch, product))[0].tiling
