@@ -25,6 +25,7 @@ from sdfg_mma.errors import MmaError
 from sdfg_mma.tables import as_html_fields, as_table
 
 TMA, MULTICAST, STMATRIX, SETMAXNREG = FEATURES = "tma", "multicast", "stmatrix", "setmaxnreg"
+_RATES = "half_rate", "single_rate", "double_rate", "double_mma_rate"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ class GpuArch:
             raise MmaError(f"The features of {self} are {self.features!r}: list some of {', '.join(FEATURES)}.")
         offered = _features_of(str(self.target))
         object.__setattr__(self, "features", tuple(one for one in offered if one in self.features))
-        for name in ("sm_count", "half_rate", "single_rate", "double_rate", "double_mma_rate"):
+        for name in ("sm_count", *_RATES):
             if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
                 raise MmaError(f"The {name} of {self} is {getattr(self, name)!r}: pass a positive integer.")
         if self.warp_size != WARP:
@@ -154,6 +155,10 @@ def _arch(capability: int, instructions: Any, shared_kib: int, sm_count: int, ca
     return GpuArch(name=f"sm_{capability}", instructions=instructions, cards=tuple(cards.split()), **sizes, **more)
 
 
+def _speeds(*rates: int, **residue_sides: int) -> dict[str, Any]:
+    return dict(zip(_RATES, rates, strict=True), residue_sides=residue_sides)
+
+
 # ptxas accepts more than this, but emulates it.
 _TURING = mma_sync(16, 8, dace.float16) + mma_sync(8, 16, *BYTES) + mma_sync(8, 32, *NIBBLES)
 _AMPERE = mma_sync(16, 16, *HALVES) + mma_sync(16, 8, *HALVES, dace.float32) + mma_sync(16, 32, *BYTES)
@@ -161,32 +166,23 @@ _AMPERE += mma_sync(8, 4, dace.float64)
 _INT4, _FP8 = mma_sync(16, 64, *NIBBLES), mma_sync(16, 32, *FLOAT8)
 _HOPPER = WGMMA + mma_sync(16, 4, dace.float64) + mma_sync(16, 8, dace.float64) + _AMPERE
 _CLUSTERED: dict[str, Any] = {"max_cluster": 8, "early_launches": True}
-# The sides are estimates from the figures that are published with GEMMul8.
-_DATA_CENTRE_SIDES = {"float32": 8192, "complex64": 3072, "float64": 8192, "complex128": 4096}
-_CONSUMER_SIDES = {"complex64": 2048, "float64": 512, "complex128": 512}
-_CONSUMER: dict[str, Any] = {
-    "single_rate": 128,
-    "double_rate": 2,
-    "double_mma_rate": 2,
-    "residue_sides": _CONSUMER_SIDES,
-}
-_T4: dict[str, Any] = _CONSUMER | {"single_rate": 64, "residue_sides": _CONSUMER_SIDES | {"float32": 4096}}
-_A100: dict[str, Any] = {"half_rate": 1024, "double_mma_rate": 64, "residue_sides": _DATA_CENTRE_SIDES}
-_B200: dict[str, Any] = _A100 | _CLUSTERED | {"single_rate": 128, "double_rate": 64}
-_H100: dict[str, Any] = _B200 | {"half_rate": 2048, "double_mma_rate": 128}
-_B200["residue_sides"] = _DATA_CENTRE_SIDES | {"float32": 4096, "float64": 4096}
-_H100["residue_sides"] = _DATA_CENTRE_SIDES | {"float64": 6144}
+# Rates: float16, float32, float64 and its matrix instruction. The sides are estimates from GEMMul8's published figures.
+_T4 = _speeds(512, 64, 2, 2, float32=4096, complex64=2048, float64=512, complex128=512)
+_CONSUMER = _speeds(512, 128, 2, 2, complex64=2048, float64=512, complex128=512)
+_A100 = _speeds(1024, 64, 32, 64, float32=8192, complex64=3072, float64=8192, complex128=4096)
+_H100 = _speeds(2048, 128, 64, 128, float32=8192, complex64=3072, float64=6144, complex128=4096)
+_B200 = _speeds(1024, 128, 64, 64, float32=4096, complex64=3072, float64=4096, complex128=4096)  # with mma.sync
 _GA10X_CARDS = "A40 A10 A10G A16 A2 A6000 A5500 A5000 A4500 A4000 A2000 3090 3080 3070 3060 3050 Orin"
 
 SM_80 = _arch(80, _AMPERE + _INT4, 163, 108, "A100 A100X A30 A30X A800 Ampere", **_A100)
-SM_90 = _arch(90, _HOPPER, 227, 132, "H100 H200 H800 H20 GH200 Hopper", target="90a", **_H100)
+SM_90 = _arch(90, _HOPPER, 227, 132, "H100 H200 H800 H20 GH200 Hopper", target="90a", **_CLUSTERED, **_H100)
 KNOWN_ARCHS = (
     _arch(75, _TURING, 64, 40, "T4 T4G 2080 2070 2060 Turing", async_copies=False, **_T4),
     SM_80,
     _arch(86, _AMPERE + _INT4, 99, 84, _GA10X_CARDS, **_CONSUMER),
     _arch(89, _AMPERE + _INT4 + _FP8, 99, 142, "L40S L40 L20 L4 L2 4090 4080 4070 4060 4050 Ada", **_CONSUMER),
     SM_90,
-    _arch(100, _AMPERE, 227, 148, "B200 B100 B300 GB200 GB300 Thor Blackwell", **_B200),
+    _arch(100, _AMPERE, 227, 148, "B200 B100 B300 GB200 GB300 Thor Blackwell", **_CLUSTERED, **_B200),
     _arch(120, _AMPERE + _FP8, 99, 170, "5090 5080 5070 5060 5050 GB10 Spark PRO", **_CLUSTERED, **_CONSUMER),
 )
 _CAPABILITY_ATTRIBUTES = 75, 76  # cudaDevAttrComputeCapabilityMajor and Minor

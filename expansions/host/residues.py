@@ -41,11 +41,10 @@ class ResidueProduct:
         pays = host.evaluate("pays", as_flag(sympy.Min(*sizes, evaluate=False)))
         self._native_packs = any(one.in_place != Aligned.ALWAYS for one in plan.native.packings.values())
         if self._native_packs:  # first, so that the residues never take memory that the native kernel needs
-            with (
-                host.branch("pays", sympy.Ne(pays, 0)),
-                host.branch("staged", (own := Sources(host, plan.native, 0)).usable),
-            ):
-                own.claim()
+            with host.branch("pays", sympy.Ne(pays, 0)):
+                sources = Sources(host, plan.native, 0)
+                with host.branch("staged", sources.usable):
+                    sources.claim()
         self._panels = Panels(host, plan, pays)
         self.is_possible = self._panels.can_be_had()
 

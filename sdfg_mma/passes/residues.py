@@ -1,11 +1,12 @@
 """Whether a product's graph gets the kernels of residues, and which factors those hold from pass to pass of a loop."""
 
 import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import dace
 from dace import nodes
-from dace.sdfg.state import LoopRegion
+from dace.sdfg.state import ControlFlowBlock
 
 from sdfg_mma.expansions.host.check import Provenance
 from sdfg_mma.graph.extents import Extent, symbols_of
@@ -63,9 +64,9 @@ def _hold(state: dace.SDFGState, node: nodes.Node, flat: Flattened, role: str) -
     if (loop := outermost_loop_keeping(state, edge, symbols_of(tensor.sizes))) is None:
         return False
     region = loop.parent_graph
-    if not any(_releases(block) for block in region.predecessors(loop)):
+    if not _is_release(region.predecessors(loop)):
         _add_release(region.add_state_before(loop, "before_holding", is_start_block=region.start_block is loop))
-    if not any(_releases(block) for block in region.successors(loop)):
+    if not _is_release(region.successors(loop)):
         _add_release(region.add_state_after(loop, "after_holding"))
     return True
 
@@ -75,5 +76,6 @@ def _add_release(state: dace.SDFGState) -> None:
     state.add_node(ReleaseHolds("release_holds"))
 
 
-def _releases(block: dace.SDFGState | LoopRegion) -> bool:
-    return any(isinstance(node, ReleaseHolds) for node in block.nodes())
+def _is_release(neighbours: Iterable[ControlFlowBlock]) -> bool:
+    """Whether they are a single state that releases."""
+    return [any(isinstance(node, ReleaseHolds) for node in block.nodes()) for block in neighbours] == [True]
