@@ -41,14 +41,14 @@ def functions_of(ptx):
 
 def test_nvrtc_computes_exactly_as_nvcc():
     cases = list(expressions())
-    source = "#include <dace/dace.h>\n" + "".join(
+    source = "#include <dace/dace.h>\n#include <sdfg_mma/sizes.h>\n" + "".join(
         f'extern "C" __global__ void f{number}({x} x, {y} y, double *r) {{ *r = {text}; r[1] = sizeof({text}); }}\n'
         for number, (text, x, y) in enumerate(cases)
     )
-    options = ["-std=c++20", "-arch=compute_80", "-fmad=false", "-DWITH_CUDA", f"-I{headers.DACE}"]
+    options = ["-std=c++20", "-arch=compute_80", "-fmad=false", "-DWITH_CUDA", f"-I{headers.OURS}", f"-I{headers.DACE}"]
     quick = nvrtc.translate(source, [f"-I{headers.DEVICE_EXCERPT}", *options])
     whole = Cache().get_or_make(
-        key_of("ptx", source, options, toolchain.cuda_release()),
+        key_of("ptx", source, options, headers.device_digest(), toolchain.cuda_release()),
         lambda: device_compiler._nvcc(source, "all.cu", *options, "-ptx", "--expt-relaxed-constexpr")[0],
     )
     ours, theirs = functions_of(quick), functions_of(whole.decode())
@@ -59,7 +59,7 @@ def test_nvrtc_computes_exactly_as_nvcc():
 @pytest.mark.parametrize("text", ["x * 2.5f", "conj(x)", "dace::math::exp(x)"])
 def test_nvrtc_leaves_complex_arithmetic_to_nvcc(text):
     source = f"#include <dace/dace.h>\n__global__ void f(dace::complex64 *r) {{ auto &x = r[1]; r[0] = {text}; }}"
-    options = ["-std=c++20", f"-I{headers.DEVICE_EXCERPT}", f"-I{headers.DACE}"]
+    options = ["-std=c++20", f"-I{headers.DEVICE_EXCERPT}", f"-I{headers.OURS}", f"-I{headers.DACE}"]
     assert nvrtc.translate(source, options) is None
     assert nvrtc.translate(source.replace("complex64", "float32"), options)
 
@@ -76,6 +76,21 @@ def test_the_hosts_excerpt_computes_nothing_but_sizes(text, tmp_path):
     else:
         with pytest.raises(ToolFailure, match=r"host\.cpp:4:\d+: error"):
             toolchain.run_tool(*command)
+
+
+@pytest.mark.parametrize(
+    "excerpt", [[], [headers.HOST_EXCERPT], [headers.DEVICE_EXCERPT]], ids=["whole", "host", "device"]
+)
+def test_an_extreme_keeps_64_bits_whatever_comes_first(excerpt, tmp_path):
+    source = """#include <dace/dace.h>
+        static_assert(sizeof(Max(0, int64_t(1))) == 8 && sizeof(Min(4000000000U, 1, int64_t(1))) == 8);
+        static_assert(sizeof(Max(0, 0.5)) == 8 && sizeof(Min(0, 1)) == 4);"""
+    folders = [f"-I{one}" for one in (*excerpt, headers.OURS, headers.DACE, toolchain.toolkit_root() / "include")]
+    if headers.DEVICE_EXCERPT in excerpt:
+        assert nvrtc.translate(source, ["-std=c++20", *folders])
+    else:
+        (file := tmp_path / "host.cpp").write_text(source.replace("\n", "\n#include <sdfg_mma/sizes.h>\n", 1))
+        assert "error" not in toolchain.run_tool("g++", "-std=c++20", "-fsyntax-only", *folders, file)
 
 
 @pytest.fixture

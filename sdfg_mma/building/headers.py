@@ -19,7 +19,8 @@ _INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
 @functools.cache
 def device_digest() -> str:
-    files = [*OURS.rglob("*.cuh"), *OURS.rglob("integers.h"), *_EXCERPTS.glob("*.cuh"), *DEVICE_EXCERPT.rglob("*.h")]
+    ours = (file for pattern in ("*.cuh", "integers.h", "sizes.h") for file in OURS.rglob(pattern))
+    files = [*ours, *_EXCERPTS.glob("*.cuh"), *DEVICE_EXCERPT.rglob("*.h")]
     return f"{digest_of_files(files)} {_installation()}"
 
 

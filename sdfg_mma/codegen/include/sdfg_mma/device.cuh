@@ -3,11 +3,11 @@
 #ifdef __CUDACC__
 
 #include "forms.cuh"
-#include "power.h"
 #include "reductions.cuh"
 #include "residues.cuh"
 #include "rows.cuh"
 #include "runs.cuh"
+#include "sizes.h"
 #include "values.cuh"
 
 namespace sdfg_mma {

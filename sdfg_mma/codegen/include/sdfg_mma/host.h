@@ -5,7 +5,7 @@
 #include <cstdio>
 
 #include "kept.h"
-#include "power.h"
+#include "sizes.h"
 #ifndef SDFG_MMA_LINKS_RUNTIME  // `compile` builds it once for all programs
 #include "kept.cpp"
 #endif

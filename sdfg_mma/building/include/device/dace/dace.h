@@ -11,6 +11,7 @@
 #include <dace/vector.h>
 #include <dace/math.h>
 #include <dace/pyinterop.h>
+#include <sdfg_mma/sizes.h>
 
 // DaCe's call the host's standard library, which gives 0 in a kernel.
 template <class T, class Other>
