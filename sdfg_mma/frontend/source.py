@@ -27,7 +27,7 @@ class Specialization:
     kinds: tuple[tuple[str, Hashable], ...] = ()  # of the values that replace defaults which have no type
     clamped: frozenset[Site] = frozenset()  # where NumPy's rules for bounds outside an array are spelled out
     wide: bool = False  # whether all indices have 64 bits
-    large: bool = False  # whether float64 products of symbolic size may take residues
+    large: bool = False  # whether products of symbolic size may take residues
 
 
 @dataclass
@@ -72,9 +72,9 @@ class Source:
         self._source = copy.deepcopy(source) if isinstance(source, dace.SDFG) else Program.like(source)
         self._names = list(source.arg_names if isinstance(source, dace.SDFG) else source.argnames)
         self._defaults: dict[str, Any] = dict(getattr(source, "default_args", {}))
-        self._example = self._by_name((), example) if isinstance(example, Mapping) else self._by_name(example or (), {})
+        self.example = self._by_name((), example) if isinstance(example, Mapping) else self._by_name(example or (), {})
         self._fixed: dict[str, Any] = {
-            name: (self._defaults | self._example).get(name) for name in getattr(source, "constant_args", ())
+            name: (self._defaults | self.example).get(name) for name in getattr(source, "constant_args", ())
         }
         self._untyped = {name for name in self._defaults.keys() - self._fixed.keys() if not self._stays_open(name)}
 
@@ -96,7 +96,7 @@ class Source:
     def graph(self, wanted: Specialization | None = None, given: Mapping[str, Any] | None = None) -> Graph:
         """By default the example's. It has whatever else its constants need."""
         if wanted is None:
-            given, wanted = self.arguments((), self._example)
+            given, wanted = self.arguments((), self.example)
         while True:
             graph = self._graph(wanted, {name: (given or {})[name] for name, _ in wanted.kinds})
             needed = graph.needed_for(graph.sdfg.constants | {ZERO.name: 0})
@@ -127,7 +127,7 @@ class Source:
         constants = {name: value for name, value in values.items() if _is_constant(value) and not self._has_type(name)}
         constants |= {name: None for name, value in values.items() if value is None}
         program = self._source.with_defaults(self._defaults | constants)
-        named = {name: value for name, value in self._example.items() if name not in self._untyped}
+        named = {name: value for name, value in self.example.items() if name not in self._untyped}
         named |= {name: value for name, value in self._defaults.items() if name not in self._untyped | named.keys()}
         named |= {name: value for name, value in values.items() if name not in constants}
         sdfg, assumptions = parse(program, (), {name: _parsable(one) for name, one in named.items()}, wanted.clamped)

@@ -11,7 +11,6 @@ from dace import nodes
 from dace.libraries import blas
 from dace.sdfg.state import AbstractControlFlowRegion, LoopRegion
 
-from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.errors import MmaError
 from sdfg_mma.fusion.association import reassociate
 from sdfg_mma.fusion.attention import REFUSED, Attending
@@ -31,9 +30,9 @@ from sdfg_mma.fusion.scope import Scope
 from sdfg_mma.fusion.small_nests import chain_of_loop_nest, chain_of_map_nest
 from sdfg_mma.fusion.statements import ProductStatement, Statement, is_memcpy
 from sdfg_mma.fusion.states import join_all, join_readers
+from sdfg_mma.fusion.target import Target
 from sdfg_mma.graph.uses import Uses
 from sdfg_mma.nodes.headings import heading_of
-from sdfg_mma.planning.tilings import Constraints
 from sdfg_mma.product.chain import Chain
 from sdfg_mma.product.fused import FusedMap, FusedProduct
 from sdfg_mma.product.reading import is_product, read_nest
@@ -56,24 +55,22 @@ class Findings(NamedTuple):
 def fuse(
     sdfg: dace.SDFG,
     batching: Callable[[Chain], Batching],
-    arch: GpuArch | None = None,
+    target: Target | None = None,
     *,
     everything_moves: bool = False,
-    constraints: Constraints | None = None,
     reassociates: bool = False,
 ) -> Findings:
     """In place.
 
-    `arch` is None unless the products may choose their tilings. `everything_moves` if the graph is to be offloaded.
+    `target` is None unless the products may choose their tilings. `everything_moves` if the graph is to be offloaded.
     """
     findings, suspects = Findings(collections.defaultdict(list), []), list(lookalikes(sdfg))
     verdicts: dict[Any, str | None] = {}
-    uniting = Uniting(arch, constraints or Constraints()) if arch else None
-    attending = Attending(arch, (constraints or Constraints()).precision) if arch else None
+    attending = Attending(target.arch, target.constraints.precision) if target else None
     for graph in {one.state.sdfg for one in suspects} if everything_moves else ():
         demote_symbols(graph)  # also inside maps
     for graph in list(host_graphs(sdfg))[::-1]:
-        _Fusion(graph, findings, verdicts, batching, uniting, attending, everything_moves, reassociates).run()
+        _Fusion(graph, findings, verdicts, batching, target, attending, everything_moves, reassociates).run()
     sdfg.reset_cfg_list()
     for one in suspects:
         reasons = [verdicts[scope] for scope in one.scopes if scope in verdicts]
@@ -120,14 +117,14 @@ class _Fusion:
         findings: Findings,
         verdicts: dict[Any, str | None],
         batching: Callable[[Chain], Batching],
-        uniting: Uniting | None,
+        target: Target | None,
         attending: Attending | None,
         everything_moves: bool,
         reassociates: bool,
     ) -> None:
         """`verdicts` gets why each loop or map is no contraction, and None for one that is."""
-        self._sdfg, self.notes, self._batching, self._uniting = sdfg, findings.notes, batching, uniting
-        self._arch, self._reassociates = uniting.arch if uniting else None, reassociates
+        self._sdfg, self.notes, self._batching, self._target = sdfg, findings.notes, batching, target
+        self._uniting, self._reassociates = Uniting(target) if target else None, reassociates
         self._plain_sums, self._verdicts = findings.plain_sums, verdicts
         self._attending, self._everything_moves = attending, everything_moves
         self._not_batched: Notes = collections.defaultdict(list)
@@ -239,7 +236,7 @@ class _Fusion:
                 known = self._not_batched[product.nodes[0]]
                 if not any(note.startswith(REFUSED) for note in known):
                     known.append(reason)
-        fuse_statements(flow, self._arch)
+        fuse_statements(flow, self._target)
         if unites:
             self._unite(flow)
         for node, reason in flow.unread.items():
@@ -261,7 +258,7 @@ class _Fusion:
         fuse_chains(flow, self._is_one_kernel)
         if self._uniting:
             while self._uniting.fuse_results(flow):
-                fuse_statements(flow, self._arch)
+                fuse_statements(flow, self._target)
             reassociate(flow, is_allowed=False)  # its offers have gone with the other reasons
             self._uniting.fuse_launches(flow)
 

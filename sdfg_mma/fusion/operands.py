@@ -4,27 +4,27 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.fusion.alignment import common_parts, flattened, new_indices
 from sdfg_mma.fusion.epilogues import check_change
 from sdfg_mma.fusion.flow import Flow
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
+from sdfg_mma.fusion.target import Target
 from sdfg_mma.graph.extents import typical
 from sdfg_mma.planning.packing import why_prologue_costs_more
 from sdfg_mma.product.contraction import Contraction
-from sdfg_mma.product.flattening import flatten, matrix_indices
+from sdfg_mma.product.flattening import matrix_indices
 from sdfg_mma.product.prologue import Prologue
 from sdfg_mma.product.tensor import Mode, Tensor
 
 _MOST_OPERANDS = 4  # each takes as many registers as the fragments themselves
 
 
-def fuse_operands(flow: Flow, product: ProductStatement, arch: GpuArch) -> bool:
+def fuse_operands(flow: Flow, product: ProductStatement, target: Target) -> bool:
     """Where that costs no more than a kernel of their own. Returns whether any moved."""
 
     def why_not(work: Contraction, role: str) -> str:
-        return why_prologue_costs_more(arch, flatten(work, in_kernel=False, may_overlap=False).product, role.upper())
+        return why_prologue_costs_more(target.arch, target.native_product(work), role.upper())
 
     return compute_operands(flow, product, flow.may_merge, why_not)
 

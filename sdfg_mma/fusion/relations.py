@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import dace
 import sympy
 
-from sdfg_mma.arch.gpus import GpuArch
 from sdfg_mma.arch.types import is_integer
 from sdfg_mma.fusion.alignment import common_parts, new_indices
 from sdfg_mma.fusion.epilogues import with_addend_in_epilogue
@@ -18,11 +17,10 @@ from sdfg_mma.fusion.prologues import REORDERS
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.sequences import check_length, in_sequence, writes_argument
 from sdfg_mma.fusion.statements import ProductStatement
+from sdfg_mma.fusion.target import Target
 from sdfg_mma.planning.related import why_not_one_kernel
-from sdfg_mma.planning.tilings import Constraints
 from sdfg_mma.product.contraction import Contraction, factor_of
 from sdfg_mma.product.elementwise import PRODUCT, Elementwise, Step
-from sdfg_mma.product.flattening import flatten
 from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.overlap import clash_in
 from sdfg_mma.product.related import Related, Relation
@@ -31,14 +29,12 @@ from sdfg_mma.product.symmetry import with_symmetry
 
 @dataclass(frozen=True)
 class Uniting:
-    arch: GpuArch
-    constraints: Constraints
+    target: Target
 
     def check(self, work: Contraction) -> Contraction:
         if clash := clash_in(work):
             raise Unfusable(f"one would overwrite {clash.name} while the other still needs that")
-        whole = flatten(work, in_kernel=False, may_overlap=False).product
-        if reason := why_not_one_kernel(self.arch, whole, self.constraints):
+        if reason := why_not_one_kernel(self.target.arch, self.target.native_product(work), self.target.constraints):
             raise Unfusable(reason)
         return work
 

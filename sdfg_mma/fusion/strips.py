@@ -12,6 +12,7 @@ from sdfg_mma.fusion.prologues import REORDERS
 from sdfg_mma.fusion.scope import Unfusable
 from sdfg_mma.fusion.sequences import check_adjacent, in_sequence
 from sdfg_mma.fusion.statements import MapStatement, ProductStatement
+from sdfg_mma.fusion.target import Target
 from sdfg_mma.planning.tilings import FEW, likely
 from sdfg_mma.product.contraction import Contraction
 from sdfg_mma.product.elementwise import STRIP, Elementwise, Reduction
@@ -20,11 +21,11 @@ from sdfg_mma.product.nest import Nest
 from sdfg_mma.product.tensor import Tensor
 
 
-def fuse_reductions(flow: Flow, product: ProductStatement) -> bool:
+def fuse_reductions(flow: Flow, product: ProductStatement, target: Target) -> bool:
     """Returns whether any moved."""
     for consumer in _reducing_readers(flow, product):
         try:
-            _fuse(flow, product, consumer)
+            _fuse(flow, product, consumer, target)
         except Unfusable as refusal:
             product.refusals[consumer] = f"{consumer.label} stays apart, since {refusal}"
         else:
@@ -38,7 +39,7 @@ def _reducing_readers(flow: Flow, product: ProductStatement) -> list[MapStatemen
     return [reader for reader in dict.fromkeys(readers) if flow.may_merge(reader) and reader.program.reductions]
 
 
-def _fuse(flow: Flow, product: ProductStatement, consumer: MapStatement) -> None:
+def _fuse(flow: Flow, product: ProductStatement, consumer: MapStatement, target: Target) -> None:
     _check_gain(flow, product, consumer)
     check_adjacent(flow, product, consumer)
     if any(orders and not flow.is_before(one, product) for one, _, orders in flow.graph.in_edges(consumer, "orders")):
@@ -53,6 +54,7 @@ def _fuse(flow: Flow, product: ProductStatement, consumer: MapStatement) -> None
         earlier = work.epilogue or Elementwise.storing(work.y)
         work = work.with_epilogue(in_sequence(flow, product, earlier, consumer, _up_to_strips(nest, index, strips)))
         check_change(product.work, work)
+        target.native_product(work)
     except Unfusable:
         for tensor in strips:
             del sdfg.arrays[tensor.name]

@@ -1,6 +1,7 @@
 """The one list of passes. `compile`, `optimize` and the transformations each run a stretch of it."""
 
 import enum
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from sdfg_mma.codegen.labels import make_labels_identifiers, make_library_labels
 from sdfg_mma.errors import UnsupportedProduct
 from sdfg_mma.fusion.batches import Batching
 from sdfg_mma.fusion.fuse import Notes, PlainSum, fuse, replace_reductions
+from sdfg_mma.fusion.target import Target
 from sdfg_mma.passes.constants import substitute_constants
 from sdfg_mma.passes.copies import repair_copies
 from sdfg_mma.passes.decisions import Decision, decide_all
@@ -29,6 +31,7 @@ from sdfg_mma.passes.ranges import run_maps_forwards
 from sdfg_mma.passes.repairs import repair_views
 from sdfg_mma.passes.replacing import ExpansionContext
 from sdfg_mma.passes.report import Report
+from sdfg_mma.passes.residues import takes_residues
 from sdfg_mma.passes.solvers import choose_cusolver, lower_solvers
 from sdfg_mma.passes.streams import borrow_temporaries, drop_host_waits
 from sdfg_mma.product.chain import Chain
@@ -91,9 +94,8 @@ def _fuse(job: Job) -> None:
         job.notes, job.plain_sums = fuse(
             job.sdfg,
             batching,
-            None if obstacle else options.arch,
+            None if obstacle else Target(options.arch, options, functools.partial(takes_residues, options)),
             everything_moves=needs_offload(job.sdfg),
-            constraints=options,
             reassociates=options.reassociate,
         )
     else:

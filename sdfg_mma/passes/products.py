@@ -25,7 +25,7 @@ from sdfg_mma.passes.replacing import (
     replace_by_graph,
     take_turns,
 )
-from sdfg_mma.passes.residues import choose_residues
+from sdfg_mma.passes.residues import choose_residues, takes_residues, unfolded
 from sdfg_mma.passes.slices import bypass_slices
 from sdfg_mma.planning.dispatch import Dispatch, plan_dispatch
 from sdfg_mma.planning.tilings import fitted_tiling, legal_tilings, remark_on
@@ -79,6 +79,8 @@ class ProductExpansion:
             take_turns(state, node)
 
         flat = _read(state, node)
+        if thread is None and (other := unfolded(flat)) is not flat and takes_residues(self.options, other.product):
+            flat = other
         dispatch = self._plan(flat.product, in_kernel=thread is not None)
         arithmetic = remark_on(dispatch.arch, flat.product, dispatch.variants.tilings[0])
         remarks = [arithmetic, *remarks, *_forms(flat), *flat.remarks]

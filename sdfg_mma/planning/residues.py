@@ -20,8 +20,9 @@ from sdfg_mma.planning.dispatch import Dispatch, plan_dispatch
 from sdfg_mma.planning.ranking import Ranking, size_of
 from sdfg_mma.planning.tilings import Constraints, staged_tilings
 from sdfg_mma.planning.variants import Variants
-from sdfg_mma.product.matrix import Matrix
+from sdfg_mma.product.forms import Formed
 from sdfg_mma.product.product import Product
+from sdfg_mma.product.prologue import Computed
 
 METHODS = "auto", "native", "int8"
 CELL = 256  # the side of the squares of the result that the guard passes or fails as a whole
@@ -87,6 +88,13 @@ def flag_bytes(product: Product) -> sympy.Expr:
 
 def why_no_residues(arch: GpuArch, product: Product) -> str:
     """Empty if they serve."""
+    if product.related or product.strip_axes or any(isinstance(one, Computed) for one in (product.a, product.b)):
+        return "it shares its kernel with other products, a prologue or a reduction"
+    return why_none_alone(arch, product)
+
+
+def why_none_alone(arch: GpuArch, product: Product) -> str:
+    """Empty if they would serve without what has been fused into it."""
     factors, sums = (product.a, product.b), Arithmetic.of(product).sums
     types = [one.dtype for one in factors]
     if (
@@ -97,10 +105,10 @@ def why_no_residues(arch: GpuArch, product: Product) -> str:
         return "its factors are not both of the type of its sums"
     if not any(one.input_type == dace.int8 for one in arch.instructions):
         return f"{arch} has no int8 tensor cores"
-    if any(type(one) is not Matrix or any(one.folds) for one in factors):
-        return "a factor is a triangle, is computed, or has a side of several indices"
-    if product.related or product.lookups or product.strip_axes:
-        return "it shares its kernel with other products, with groups or with a reduction"
+    if any(isinstance(one, Formed) or any(one.folds) for one in factors):
+        return "a factor is a triangle, or is gathered as in a convolution"
+    if product.lookups:
+        return "an array picks or groups its operands"
     return ""
 
 

@@ -40,10 +40,11 @@ class Flattened:
     remarks: list[str] = field(default_factory=list)
 
 
-def flatten(contraction: Contraction, *, in_kernel: bool, may_overlap: bool) -> Flattened:
+def flatten(contraction: Contraction, *, in_kernel: bool, may_overlap: bool, unfolds: bool = False) -> Flattened:
+    """`unfolds` copies a factor whose side is several indices into a matrix, if that is no larger."""
     flat, related = Flattened(contraction, Views(contraction.names)), contraction.related
     owners = contraction.members if related and not related.has_one_result else [contraction]
-    first, *others = (_Flattener(one, flat, in_kernel, may_overlap).product for one in owners)
+    first, *others = (_Flattener(one, flat, in_kernel, may_overlap, unfolds).product for one in owners)
     flat.product = (
         dataclasses.replace(first, related=Related(related.relation, tuple(others))) if related and others else first
     )
@@ -127,7 +128,9 @@ def _without_units(indices: list[str], extents: dict[str, sympy.Expr]) -> list[s
 
 
 class _Flattener:
-    def __init__(self, contraction: Contraction, result: Flattened, in_kernel: bool, may_overlap: bool) -> None:
+    def __init__(
+        self, contraction: Contraction, result: Flattened, in_kernel: bool, may_overlap: bool, unfolds: bool
+    ) -> None:
         """Adds its copies and its views to `result`."""
         self.result, self.extents = result, contraction.extents
         self._summed = [_summed_indices(member) for member in contraction.members]
@@ -140,6 +143,8 @@ class _Flattener:
         self.groups |= dict(zip("mn", _sides(contraction, self.tensors, self.groups["k"]), strict=True))
         if contraction.groups:
             self.groups["m"] = [contraction.groups.rows]
+        if unfolds and not (contraction.related or contraction.lookups):
+            self._unfold_factors()
         inside = {index for group in self.groups.values() for index in group}
         outside = [index for index in contraction.y.own_indices if index not in inside and self.extents[index] != 1]
         self.batch = {index: dace.symbol(self.result.views.unused(f"batch_{n}")) for n, index in enumerate(outside)}
@@ -230,6 +235,16 @@ class _Flattener:
                 self.result.copies_after += [(later, earlier) for earlier, later in reversed(steps)]
             if not is_result(role) or self.result.contraction.keeps_other_half:
                 self.result.copies_before += steps
+
+    def _unfold_factors(self) -> None:
+        for role, prologue in zip("ab", self.result.contraction.prologues, strict=True):
+            tensor, (rows, columns) = self.tensors[role], (self.groups[side] for side in _SIDES[role])
+            is_matrix = all(tensor.runs_as_one(side, self.extents) for side in (rows, columns))
+            if not (is_matrix or prologue or tensor.affine) and set(tensor.own_indices) >= {*rows, *columns}:
+                batch = [index for index in tensor.own_indices if index not in rows + columns]
+                self.tensors[role] = self._dense(tensor, batch + rows + columns, Storage.GPU_Global)
+                self.result.copies_before.append((tensor, self.tensors[role]))
+                self.result.remarks.append(f"the {'left' if role == 'a' else 'right'} factor is copied into a matrix")
 
     def _dense(self, like: Tensor, indices: list[str], storage: dace.StorageType) -> Tensor:
         shape = [like.extent(index) if index in like.modes else self.extents[index] for index in indices]

@@ -4,8 +4,10 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import itertools
+from collections.abc import Iterator
 from typing import Any
+
+import dace
 
 from sdfg_mma.arch.gpus import ArchLike
 from sdfg_mma.building.build import Build
@@ -17,7 +19,8 @@ from sdfg_mma.frontend.source import Source
 from sdfg_mma.graph.collector import collector_paused
 from sdfg_mma.passes.options import Options
 from sdfg_mma.runtime.emulated_device import EmulatedDevice
-from sdfg_mma.runtime.program import may_take_residues, wanted_arch
+from sdfg_mma.runtime.program import wanted_arch
+from sdfg_mma.runtime.sizes import ProductSizes
 from sdfg_mma.runtime.tuning_file import load_winners, tuned_cards
 
 _ROOM = "make it writable, free some of its disk, or raise SDFG_MMA_CACHE_LIMIT"
@@ -30,8 +33,7 @@ def build_ahead(source: Any, arch: ArchLike = None, *, symbols: Any = None, **op
         sdfg = (graph := Source(source, symbols=symbols).graph()).sdfg
         chosen = dataclasses.replace(Options.parse(wanted_arch(sdfg, arch), **options), wide=graph.specialization.wide)
         tuned = filter(None, (load_winners(card, chosen.arch) for card in tuned_cards()))
-        for winners, large in itertools.product(({}, *tuned), sorted({False, may_take_residues(sdfg)})):
-            build = Build(copy.deepcopy(sdfg), dataclasses.replace(chosen, winners=winners, large=large))
+        for build in (one for own in ({}, *tuned) for one in _builds(sdfg, dataclasses.replace(chosen, winners=own))):
             build.make(progress, functools.partial(_assemble, build), lazy=False)
             names |= dict.fromkeys(build.code(slot).name for slot in range(len(build.recipe.slots)))
             with contextlib.suppress(MmaError):  # not every program runs there
@@ -39,6 +41,13 @@ def build_ahead(source: Any, arch: ArchLike = None, *, symbols: Any = None, **op
             if build.cache.has_dropped:
                 raise MmaError(f"The cache {build.cache.folder} cannot keep all of {build.name}: {_ROOM}.")
     return list(names)
+
+
+def _builds(sdfg: dace.SDFG, options: Options) -> Iterator[Build]:
+    """The usual one, and that for calls which are large enough for residues."""
+    yield (usual := Build(copy.deepcopy(sdfg), dataclasses.replace(options, large=False)))
+    if ProductSizes(usual.recipe.host_graph.thaw()).may_want_residues:
+        yield Build(copy.deepcopy(sdfg), dataclasses.replace(options, large=True))
 
 
 def _assemble(build: Build, code: KernelCode) -> None:

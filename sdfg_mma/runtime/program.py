@@ -10,7 +10,6 @@ import dace
 from dace.frontend.python.parser import DaceProgram
 
 from sdfg_mma.arch.gpus import ArchLike, GpuArch, get_arch, runs_on
-from sdfg_mma.arch.residues import RESIDUE_TYPES
 from sdfg_mma.building.build import Build
 from sdfg_mma.building.progress import Progress
 from sdfg_mma.emulator import Counters, Emulator
@@ -34,8 +33,7 @@ class _Loaded:
     def __init__(self, graph: Graph, device: Device, options: Options, progress: Progress, *, lazy: bool) -> None:
         self.graph = graph
         device.check_libraries(graph.sdfg)
-        large = graph.specialization.large or (not lazy and may_take_residues(graph.sdfg))
-        options = dataclasses.replace(options, wide=graph.specialization.wide, large=large)
+        options = dataclasses.replace(options, wide=graph.specialization.wide, large=graph.specialization.large)
         self.build = build = Build(graph.sdfg, options)
         if (needed := build.recipe.shared_bytes) > (limit := device.shared_bytes(build.arch)):
             raise MmaError(
@@ -73,6 +71,8 @@ class CompiledProgram:
         self._build, self.report = usual.build, usual.build.recipe.report
         specialization = usual.graph.specialization
         self._loaded = {specialization: usual, Specialization(specialization.kinds): usual}
+        if not lazy and usual.signature.sizes.may_want_residues:
+            self._load(dataclasses.replace(specialization, large=True), source.example)
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         return self.prepare(*arguments, **named)()
@@ -145,7 +145,8 @@ def compile(
         graph, where = source.graph(), choose_device(device)
         chosen = Options.parse(where.arch_for(wanted_arch(graph.sdfg, arch)), **options)
         chosen = dataclasses.replace(chosen, winners=load_winners(where.card, chosen.arch))
-        return CompiledProgram(source, _Loaded(graph, where, chosen, progress, lazy=lazy), where, chosen, lazy=lazy)
+        usual = _Loaded(graph, where, chosen, progress, lazy=lazy)
+    return CompiledProgram(source, usual, where, chosen, lazy=lazy)
 
 
 def _as_a_guest(call: Callable[[], Any], bound: Arguments) -> Callable[[], Any]:
@@ -165,11 +166,6 @@ def _as_a_guest(call: Callable[[], Any], bound: Arguments) -> Callable[[], Any]:
         return result
 
     return whole
-
-
-def may_take_residues(sdfg: dace.SDFG) -> bool:
-    """At sizes that only a call knows."""
-    return any(desc.dtype in RESIDUE_TYPES and desc.free_symbols for desc in sdfg.arrays.values())
 
 
 def wanted_arch(sdfg: dace.SDFG, arch: ArchLike) -> GpuArch | None:

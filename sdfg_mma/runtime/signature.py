@@ -60,7 +60,7 @@ class Signature:
         check_fit: Callable[[Values, ProductSizes], None] = lambda values, sizes: None,
     ) -> None:
         self._check_fit = check_fit
-        self._sdfg, self._defaults, self._sizes = sdfg, defaults, ProductSizes(sdfg)
+        self._sdfg, self._defaults, self.sizes = sdfg, defaults, ProductSizes(sdfg)
         self._fixed = {name: int(one) for name, one in sdfg.constants.items() if isinstance(one, numbers.Integral)}
         descs = {name: desc for name, desc in sdfg.arrays.items() if not desc.transient}
         self._arrays = {name: desc for name, desc in descs.items() if isinstance(desc, data.Array)}
@@ -163,8 +163,8 @@ class Signature:
                 raise MmaError(
                     f"Argument {name} is written, but its strides {ref.strides} give elements one address: pass a copy."
                 )
-        self._check_fit(values, self._sizes)
-        self._sizes.check(values)
+        self._check_fit(values, self.sizes)
+        self.sizes.check(values)
         results = {}
         for name in (name for name in self._results if name not in arrays):
             desc = self._arrays[name]
@@ -173,7 +173,7 @@ class Signature:
             )
             results[name] = shape, steps, size
         symbols = {name: self._scalar(name, value) for name, value in values.items() if name in self.scalar_types}
-        return _Shapes(symbols, self._sizes.work(values), results, staged)
+        return _Shapes(symbols, self.sizes.work(values), results, staged)
 
     def _lay_out(self, arrays: dict[str, ArrayRef], known: Values) -> tuple[Values, dict[str, Layout]]:
         """The symbols, and the layout of a copy for each array whose own is not the declared one."""

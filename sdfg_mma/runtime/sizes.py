@@ -75,6 +75,10 @@ class ProductSizes:
             if extent is not None and (evaluate(extent, values) or 0) > LARGEST_EXTENT:
                 raise MmaError(f"{subject}: {TOO_LARGE}.")
 
+    @property
+    def may_want_residues(self) -> bool:
+        return bool(self._gains)
+
     def want_residues(self, values: Values) -> bool:
         gains = (evaluate(gain, values) for gain in self._gains)
         return any(gain is not None and gain >= 0 for gain in gains)
