@@ -188,6 +188,13 @@ def test_empty_sizes():
         assert (compiled()(np.ones((m, k)), np.ones((k, n))) == k).all()
 
 
+@pytest.mark.parametrize(("m", "k", "n"), [(8, 1, 8), (1, 2, 8), (8, 2, 1)])
+def test_the_least_constant_sizes(m, k, n):
+    run = sdfg_mma.compile(product_of(f64), "sm_80", "emulator", symbols={"M": m, "K": k, "N": n}, **ALWAYS)
+    a, b = np.full((m, k), 3.0), np.full((k, n), 0.5)
+    assert (run(a, b) == 1.5 * k).all() and bool(executed(run, INT8)) == (k > 1)
+
+
 def test_complex_batches_with_conjugates_and_an_epilogue():
     @dace.program
     def update(A: c128[2, 20, 64], B: c128[20, 7], C: c128[2, 64, 7], shift: c128[7]):

@@ -1,5 +1,6 @@
 """The workspace of a product by residues: how large its panels are in a call, and where each array lies."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -56,7 +57,7 @@ class Panels:
         gain = plan.crossover.gain(
             product, (down, at_most(product.n, columns), at_most(product.k, residues.LONGEST_RUN))
         )
-        margin = self._wide("margin", sympy.Min(gain, pays - 1, rows - 1, columns - 1, evaluate=False))
+        margin = self._wide("margin", functools.reduce(at_most, (gain, pays - 1, rows - 1, columns - 1)))
         self._bytes = self._wide("residue_bytes", as_flag(margin) * (self._starts["B"] + columns * column))
 
     def can_be_had(self) -> sympy.Basic:

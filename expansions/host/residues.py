@@ -1,6 +1,7 @@
 """A product by residues, panel by panel: measure and split the lines, guard, multiply, and reconstruct."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -38,7 +39,7 @@ class ResidueProduct:
         self._host, self._plan, self._arch, self._launch = host, plan, plan.native.arch, launch
         self._product = product = plan.native.fallback.product
         sizes = plan.crossover.gain(product), product.m - 1, product.n - 1, product.k - 2, product.count - 1
-        pays = host.evaluate("pays", as_flag(sympy.Min(*sizes, evaluate=False)))
+        pays = host.evaluate("pays", as_flag(functools.reduce(at_most, sizes)))
         self._native_packs = any(one.in_place != Aligned.ALWAYS for one in plan.native.packings.values())
         if self._native_packs:  # first, so that the residues never take memory that the native kernel needs
             with host.branch("pays", sympy.Ne(pays, 0)):

@@ -107,6 +107,8 @@ def why_none_alone(arch: GpuArch, product: Product) -> str:
         return f"{arch} has no int8 tensor cores"
     if any(isinstance(one, Formed) or any(one.folds) for one in factors):
         return "a factor is a triangle, or is gathered as in a convolution"
+    if product.k in (0, 1) or 0 in (product.m, product.n, product.count):
+        return "it adds nothing up"
     if product.lookups:
         return "an array picks or groups its operands"
     return ""
