@@ -65,6 +65,22 @@ def test_a_held_batch_in_several_panels_and_one_that_has_no_room():
         assert only_residues(run) and run.counters.allocated_bytes <= limit
 
 
+@pytest.mark.parametrize(("limit", "splits"), [(1_050_000, 0), (1_060_000, 4), (1_600_000, 3)])
+def test_holding_a_factor_never_takes_the_room_of_the_only_panel(limit, splits):
+    """A panel of one cell takes 1.053 MB, a quarter of that for each factor."""
+
+    @dace.program
+    def iterate(A: f32[SIDE, SIDE], X: f32[SIDE, SIDE]):
+        for _ in range(2):
+            X[:] = A @ X
+
+    run = sdfg_mma.compile(iterate, "sm_80", "emulator", workspace_limit=limit, **ALWAYS)
+    a, x = draw((SIDE, SIDE), (SIDE, SIDE), dtype=f32)
+    run(a, found := x.copy())
+    np.testing.assert_allclose(found, a @ (a @ x), atol=1e-4)
+    assert launched(run).count("residue_split") == splits and run.counters.allocated_bytes <= limit
+
+
 @dace.program
 def unchanged(A: f64[SIDE, SIDE], X: f64[SIDE, SIDE]):
     while X[0, 0] < 100:

@@ -44,9 +44,10 @@ class Panels:
 
         free, each = self._wide("free_bytes", at_least(0, plan.workspace_limit - self._result_start)), plan.planes
         row, column = (self._line * (1 - room.is_held) for room in self._rooms.values())
-        columns = self._panel("panel_columns", product.n, int_floor(int_floor(free, 2), column + each * CELL))
+        in_half = int_floor(int_floor(free, 2), column + each * CELL)
+        columns = self._panel("panel_columns", product.n, at_least(CELL, in_half))
         rows = self._panel(
-            "panel_rows", product.m, int_floor(free - columns * column, at_least(1, row + each * columns))
+            "panel_rows", product.m, int_floor(at_least(0, free - columns * column), at_least(1, row + each * columns))
         )
         self.shape = rows, columns
         a_start = self._wide("a_start", self._result_start + each * rows * columns)
@@ -95,12 +96,16 @@ class Panels:
         )
 
     def _room(self, role: str, extent: Extent, pays: Extent) -> _Room:
-        """Holds take half of the limit at most, and none is for several runs of K."""
+        """Holds take half of the limit at most, if a panel fits the other half. None is for several runs of K."""
         if role not in self._plan.owners:
             return _Room(0, 0, 0)
         lines = self._wide("all_lines", self._product.operand(role).count * round_up(extent, CELL))
-        wanted = pays * as_flag(1 - self.runs) * lines * self._line
-        hold = Hold("held_at", owner=self._plan.owners[role], bytes=wanted, limit=self._plan.workspace_limit // 2)
+        half = self._plan.workspace_limit // 2
+        spare = self._wide(
+            "spare_bytes", half - flag_bytes(self._product) - CELL * (self._line + self._plan.planes * CELL)
+        )
+        wanted = pays * as_flag(1 - self.runs) * as_flag(spare) * lines * self._line
+        hold = Hold("held_at", owner=self._plan.owners[role], bytes=wanted, limit=half)
         start = self._host.result_of(hold, dace.int64)
         return _Room(self._wide("is_held", as_flag(start)), start, lines)
 

@@ -52,6 +52,13 @@ class MmaPersistentGrid(_Headers):
 
 
 @dace.library.environment
+class MmaTwoResident(_Headers):
+    """A kernel with such a block takes at most half of an SM's registers, so that two of its thread blocks fit."""
+
+    headers: ClassVar[dict[str, list[str]]] = {}
+
+
+@dace.library.environment
 class MmaModules(_Headers):
     """For host code whose kernels are built apart from it."""
 
@@ -63,4 +70,4 @@ class MmaModules(_Headers):
     dependencies: ClassVar[list[type]] = [MmaHost]
 
 
-DEVICE_ENVIRONMENTS = {one.full_class_path() for one in (MmaDevice, MmaEarlyLaunch, MmaPersistentGrid)}
+DEVICE_ENVIRONMENTS = {one.full_class_path() for one in (MmaDevice, MmaEarlyLaunch, MmaPersistentGrid, MmaTwoResident)}

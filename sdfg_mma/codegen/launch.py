@@ -27,6 +27,7 @@ from sdfg_mma.codegen.environments import (
     MmaHost,
     MmaModules,
     MmaPersistentGrid,
+    MmaTwoResident,
 )
 from sdfg_mma.codegen.excerpt import runtime_header
 from sdfg_mma.codegen.kernel_code import DetachedBody, KernelCode, KernelFile, without_origins
@@ -52,7 +53,7 @@ extern __shared__ __align__({alignment}) uint8_t {shared_memory}[];
 """
 _KERNEL = """
 {functions}
-extern "C" __global__ void __launch_bounds__({threads}, 1) {name}({parameters}) {{
+extern "C" __global__ void __launch_bounds__({threads}, {resident}) {name}({parameters}) {{
 {body}
 """
 _LAUNCHER = """
@@ -186,6 +187,7 @@ class KernelTarget(TargetCodeGenerator):
         definition = _KERNEL.format(
             functions=device_functions.getvalue(),
             threads=math.prod(block),
+            resident=2 if _asks_for(kernel, MmaTwoResident) else 1,
             name=name,
             parameters=", ".join(on_device),
             body=body.getvalue(),

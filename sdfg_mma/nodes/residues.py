@@ -9,6 +9,7 @@ from sdfg_mma.arch.instructions import WARP
 from sdfg_mma.arch.residues import ResidueSystem, residue_system
 from sdfg_mma.arch.swizzle import VECTOR_BYTES
 from sdfg_mma.arch.types import as_dtype, is_complex
+from sdfg_mma.codegen.environments import MmaTwoResident
 from sdfg_mma.codegen.printing import in_32_bits, in_64_bits, unrolled
 from sdfg_mma.graph.extents import exact
 from sdfg_mma.nodes.addressing import COLUMN, ROW, Addressing, MatrixBlock, declare_position
@@ -42,6 +43,7 @@ class ResidueSplit(MatrixBlock):
 
     reads = ("_matrix", "_scales")
     writes = ("_planes",)
+    launch_needs = (MmaTwoResident,)  # or ptxas works out many planes ahead of their stores
 
     sums = properties.Property(dtype=str, default="float64", desc="The type of the product's sums")
     conjugated = properties.Property(dtype=bool, default=False, desc="Whether the values are conjugated first")
